@@ -1,0 +1,63 @@
+//! Diagnostics. They go to the application's [`log`] logger if it has enabled one, and otherwise
+//! to standard error, filtered by `UCX_LOG_LEVEL`.
+
+use std::fmt;
+use std::io::Write;
+use std::sync::atomic::{AtomicU8, Ordering};
+
+crate::choice! {
+    /// How much is printed, from least to most.
+    #[derive(PartialOrd, Ord)]
+    pub enum Level {
+        /// Nothing.
+        Fatal = "fatal",
+        /// Failures that no caller can be told of.
+        Error = "error",
+        /// Things that work, but not as asked.
+        Warn = "warn",
+        /// Failed endpoints, and fall-backs to slower paths.
+        Diag = "diag",
+        /// The transport chosen for each endpoint.
+        Info = "info",
+        /// Set-up in detail.
+        Debug = "debug",
+        /// Everything.
+        Trace = "trace" | "req" | "data" | "async" | "func" | "poll",
+    }
+}
+
+// Relaxed throughout: the level guards no other data.
+static LEVEL: AtomicU8 = AtomicU8::new(Level::Warn as u8);
+
+/// Sets how much the whole process prints to standard error.
+pub fn set_level(level: Level) {
+    LEVEL.store(level as u8, Ordering::Relaxed);
+}
+
+/// What [`log!`](crate::log!) calls.
+#[cold]
+pub fn write(level: Level, target: &str, message: fmt::Arguments<'_>) {
+    if log::max_level() != log::LevelFilter::Off {
+        let level = match level {
+            Level::Fatal | Level::Error => log::Level::Error,
+            Level::Warn => log::Level::Warn,
+            Level::Diag | Level::Info => log::Level::Info,
+            Level::Debug => log::Level::Debug,
+            Level::Trace => log::Level::Trace,
+        };
+        log::log!(target: target, level, "{message}");
+    } else if level as u8 <= LEVEL.load(Ordering::Relaxed) {
+        // One write, so that the lines of several ranks do not mix. There is nowhere to report
+        // its failure.
+        let line = format!("ucr[{}] {level}: {message}\n", std::process::id());
+        let _ = std::io::stderr().write_all(line.as_bytes());
+    }
+}
+
+/// Logs a formatted message at the named [`Level`](crate::log::Level).
+#[macro_export]
+macro_rules! log {
+    ($level:ident, $($message:tt)+) => {
+        $crate::log::write($crate::log::Level::$level, module_path!(), format_args!($($message)+))
+    };
+}
