@@ -1,0 +1,163 @@
+//! The regions that a process has opened to cross-memory attach, where its peers can read them.
+//!
+//! The table is an id followed by entries. An entry is a packed key's body, or zeros, and the
+//! low bits of a key's secret are its entry's number.
+#![allow(unsafe_code)]
+
+use std::mem::ManuallyDrop;
+use std::sync::atomic::{Ordering, fence};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use memmap2::MmapRaw;
+use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous};
+use ucs::codec::Field;
+use ucs::{Result, error};
+
+use super::KEY;
+use crate::memory::{Extent, Span, private_pages};
+use crate::{Access, Allocation, IoVec, Region, Registration};
+
+/// The most regions that a domain has registered at once. Pages of the table that are never
+/// used take no memory.
+const MAX_REGIONS: usize = 1 << 20;
+
+/// A copy of one entry.
+pub(super) struct Entry([u8; Extent::SIZE]);
+
+impl Default for Entry {
+    fn default() -> Self {
+        Self([0; Extent::SIZE])
+    }
+}
+
+impl Entry {
+    fn offset(number: usize) -> u64 {
+        (u128::SIZE + number * size_of::<Self>()) as u64
+    }
+
+    /// Where the table at `table` keeps the entry for `extent`.
+    pub(super) fn address(table: u64, extent: &Extent) -> u64 {
+        table.wrapping_add(Self::offset(extent.secret as usize % MAX_REGIONS))
+    }
+
+    pub(super) fn bytes(&mut self) -> &mut [u8] {
+        &mut self.0
+    }
+
+    pub(super) fn confirms(&self, extent: &Extent) -> bool {
+        Extent::from_exact(&self.0) == Some(*extent)
+    }
+}
+
+#[derive(Default)]
+struct Numbers {
+    free: Vec<usize>,
+    next_unused: usize,
+    /// Makes each secret differ from the earlier ones of its entry.
+    serial: u64,
+}
+
+pub(super) struct Table {
+    id: u128,
+    memory: IoVec,
+    _pages: MmapRaw,
+    numbers: Mutex<Numbers>,
+}
+
+struct Listed {
+    table: Arc<Table>,
+    extent: Extent,
+    _pages: Option<RetiringPages>,
+}
+
+/// Pages whose addresses are never used again, since a peer's write may still be on its way.
+struct RetiringPages(ManuallyDrop<MmapRaw>);
+
+impl Drop for RetiringPages {
+    fn drop(&mut self) {
+        let flags = MapFlags::FIXED | MapFlags::PRIVATE | MapFlags::NORESERVE;
+        let (start, len) = (self.0.as_mut_ptr().cast(), self.0.len());
+        // SAFETY: this replaces a mapping that we own and no longer use. If it fails, they leak.
+        let _ = unsafe { mmap_anonymous(start, len, ProtFlags::empty(), flags) };
+    }
+}
+
+impl Table {
+    pub(super) fn new() -> Result<Arc<Self>> {
+        let (pages, memory) = private_pages(Entry::offset(MAX_REGIONS) as usize)?;
+        let id = ucs::sys::random();
+        let table = Self { id, memory, _pages: pages, numbers: Mutex::default() };
+        table.span().write(0, &id.to_le_bytes())?;
+        Ok(Arc::new(table))
+    }
+
+    pub(super) fn id(&self) -> u128 {
+        self.id
+    }
+
+    pub(super) fn address(&self) -> u64 {
+        self.memory.base.expose_provenance() as u64
+    }
+
+    fn span(&self) -> Span<'_> {
+        // SAFETY: the table owns the pages, and makes no reference to them.
+        unsafe { Span::new(self.memory) }
+    }
+
+    pub(super) fn allocate(self: &Arc<Self>, len: usize, access: Access) -> Result<Allocation> {
+        let (pages, memory) = private_pages(len)?;
+        let region = self.list(memory, access, Some(RetiringPages(ManuallyDrop::new(pages))))?;
+        // SAFETY: the registration owns the pages, which nothing else refers to.
+        Ok(unsafe { Allocation::new(region) })
+    }
+
+    /// # Safety
+    /// As for [`MemoryDomain::register`](crate::MemoryDomain::register).
+    pub(super) unsafe fn register(
+        self: &Arc<Self>,
+        memory: IoVec,
+        access: Access,
+    ) -> Result<Region> {
+        self.list(memory, access, None)
+    }
+
+    fn list(
+        self: &Arc<Self>,
+        memory: IoVec,
+        access: Access,
+        pages: Option<RetiringPages>,
+    ) -> Result<Region> {
+        let mut numbers = self.numbers.lock().unwrap_or_else(PoisonError::into_inner);
+        let number = numbers.free.pop().unwrap_or(numbers.next_unused);
+        if number == MAX_REGIONS {
+            return Err(error!(ExceedsLimit, "a cma domain holds at most {MAX_REGIONS} regions"));
+        }
+        numbers.next_unused = numbers.next_unused.max(number + 1);
+        numbers.serial += 1;
+        let unique = self.id.wrapping_add(numbers.serial.into());
+        let extent =
+            Extent::new(unique.wrapping_mul(MAX_REGIONS as u128) | number as u128, memory, access);
+        let mut entry = Entry::default();
+        extent.put(&mut entry.bytes());
+        self.span().write(Entry::offset(number), entry.bytes())?;
+        Ok(Region::new(memory, Box::new(Listed { table: self.clone(), extent, _pages: pages })))
+    }
+}
+
+impl Registration for Listed {
+    fn pack_key(&self, out: &mut Vec<u8>) {
+        KEY.seal(out, |out| self.extent.append_to(out));
+    }
+}
+
+impl Drop for Listed {
+    fn drop(&mut self) {
+        let number = self.extent.secret as usize % MAX_REGIONS;
+        // Cannot fail: the entry was written at this offset.
+        let _ = self.table.span().write(Entry::offset(number), Entry::default().bytes());
+        // Pairs with a getter's second reading of the entry: if it saw bytes that the owner
+        // wrote after this, it also sees the entry gone.
+        fence(Ordering::SeqCst);
+        self.table.numbers.lock().unwrap_or_else(PoisonError::into_inner).free.push(number);
+    }
+}

@@ -1,0 +1,142 @@
+//! Components and memory domains: how a transport is found and opened.
+
+use std::fmt;
+use std::sync::Arc;
+
+use ucs::{Result, error};
+
+use crate::{Access, Allocation, Config, Interface, IoVec, Region, RemoteKey, loopback};
+
+/// A family of transports that share a kind of memory domain.
+pub trait Component {
+    /// The names of its transports, as `UCX_TLS` selects them.
+    fn transports(&self) -> &[&'static str];
+
+    /// Opens its domains on this host, or says why there is none.
+    fn open(&self) -> Result<Vec<Arc<dyn MemoryDomain>>>;
+}
+
+/// The built-in components.
+pub fn components(config: &Config) -> Vec<Box<dyn Component>> {
+    vec![
+        Box::new(loopback::SelfComponent),
+        Box::new(config.shm.clone()),
+        Box::new(config.cma.clone()),
+        Box::new(config.tcp.clone()),
+    ]
+}
+
+/// How far a device's peers can be.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Scope {
+    /// In this process.
+    Process,
+    /// On this host.
+    Host,
+    /// Wherever the network leads. `UCX_NET_DEVICES` selects among these devices.
+    Network,
+}
+
+/// A transport on one device.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Device {
+    /// The transport's name.
+    pub transport: &'static str,
+    /// The device's name.
+    pub name: String,
+    /// How far it reaches.
+    pub scope: Scope,
+}
+
+impl Device {
+    /// The device `name` of `transport`.
+    pub fn new(transport: &'static str, name: impl Into<String>, scope: Scope) -> Self {
+        Self { transport, name: name.into(), scope }
+    }
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&format!("{}/{}", self.transport, self.name))
+    }
+}
+
+/// What a memory domain can do.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct DomainAttributes {
+    /// The domain's name.
+    pub name: String,
+    /// Whether [`MemoryDomain::allocate`] works.
+    pub allocates: bool,
+    /// Whether [`MemoryDomain::register`] works.
+    pub registers: bool,
+    /// Whether peers map its allocations, and so reach them with plain loads and stores.
+    pub mappable: bool,
+    /// Nanoseconds to register a range, pack its key and release it.
+    pub registration_ns: f64,
+}
+
+/// What an interface is opened for.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct InterfaceParams {
+    /// Allows [`Interface::arm`]. Over shared memory its peers then pay a fence for each message.
+    pub wakeup: bool,
+}
+
+/// Memory that peers can be given access to, and the devices through which they reach it.
+pub trait MemoryDomain: Send + Sync {
+    /// What the domain can do.
+    fn query(&self) -> DomainAttributes;
+
+    /// The transports and devices that can be opened on it.
+    fn devices(&self) -> Vec<Device>;
+
+    /// Opens an interface on one of [`devices`](Self::devices).
+    fn open_interface(&self, device: &Device, params: &InterfaceParams) -> Result<Interface>;
+
+    /// Allocates `len` zeroed bytes to which peers with the key have `access`.
+    fn allocate(&self, len: usize, access: Access) -> Result<Allocation>;
+
+    /// Gives peers with the key `access` to the caller's memory.
+    ///
+    /// # Safety
+    /// `memory` stays valid for what `access` allows until the region is dropped and peers have
+    /// ended the writes that they began before that. Rust references to it must tolerate that
+    /// access: none may exist while a peer writes, and no mutable one while a peer reads.
+    #[allow(unsafe_code)]
+    unsafe fn register(&self, memory: IoVec, access: Access) -> Result<Region> {
+        let _ = (memory, access);
+        Err(error!(Unsupported, "the {} domain cannot register memory", self.query().name))
+    }
+
+    /// Reads a key that a peer's domain of this kind packed.
+    fn unpack_key(&self, packed: &[u8]) -> Result<RemoteKey>;
+}
+
+/// A device together with its domain.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct Resource {
+    /// The domain.
+    pub domain: Arc<dyn MemoryDomain>,
+    /// The device.
+    pub device: Device,
+}
+
+impl Resource {
+    /// Opens an interface on the device.
+    pub fn open(&self, params: &InterfaceParams) -> Result<Interface> {
+        let opened = self.domain.open_interface(&self.device, params);
+        opened.map_err(|error| error.context(format_args!("cannot open {}", self.device)))
+    }
+}
+
+impl fmt::Debug for Resource {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Resource({})", self.device)
+    }
+}

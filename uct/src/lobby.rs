@@ -1,0 +1,104 @@
+//! A listening socket, and the connections on it that have not yet said who they are.
+
+use std::collections::VecDeque;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+
+use rustix::io::{Errno, fcntl_dupfd_cloexec};
+use rustix::net::{SocketFlags, accept_with, listen};
+use ucs::sys::{Interest, Poller};
+use ucs::{OsContext, Result, log};
+
+/// Silent connections that are kept. One more closes the oldest. There is no deadline, since a
+/// real peer may connect and then compute for hours before its next progress call.
+const MAX_WAITING: usize = 1024;
+/// Connections accepted in one call, so that a flood cannot hold up the caller.
+const ACCEPT_BATCH: usize = 64;
+
+pub(crate) const SOCKET_FLAGS: SocketFlags = SocketFlags::NONBLOCK.union(SocketFlags::CLOEXEC);
+
+/// What reading from a waiting connection showed.
+pub(crate) enum Verdict<G> {
+    Wait,
+    Refuse,
+    Admit(G),
+}
+
+/// Each waiting connection has a state `S`. Poller tokens below 2<sup>32</sup> are the lobby's.
+pub(crate) struct Lobby<S> {
+    listener: OwnedFd,
+    /// Given up to turn a peer away when descriptors run out. Left in the backlog, the peer
+    /// would wait for ever and keep the listener readable.
+    spare: Option<OwnedFd>,
+    waiting: VecDeque<(OwnedFd, S)>,
+}
+
+fn token_of(socket: &OwnedFd) -> u64 {
+    socket.as_raw_fd() as u64
+}
+
+impl<S: Default> Lobby<S> {
+    /// Listens on a bound socket.
+    pub(crate) fn new(listener: OwnedFd, poller: &Poller) -> Result<Self> {
+        listen(&listener, i32::MAX).doing("listening")?;
+        poller.watch(&listener, token_of(&listener), Interest::NONE, Interest::READ)?;
+        let spare = fcntl_dupfd_cloexec(&listener, 0).doing("reserving a descriptor")?;
+        Ok(Self { listener, spare: Some(spare), waiting: VecDeque::new() })
+    }
+
+    /// Handles readiness of `token`, and returns the connections that `greet` admitted, which
+    /// are no longer in `poller`.
+    pub(crate) fn serve<G>(
+        &mut self,
+        poller: &Poller,
+        token: u64,
+        mut greet: impl FnMut(BorrowedFd<'_>, &mut S) -> Verdict<G>,
+    ) -> Vec<(OwnedFd, G)> {
+        let arrivals: Vec<_> = if token == token_of(&self.listener) {
+            let accepted = std::iter::from_fn(|| self.accept(poller)).take(ACCEPT_BATCH);
+            accepted.map(|socket| (socket, S::default())).collect()
+        } else {
+            let place = self.waiting.iter().position(|(socket, _)| token_of(socket) == token);
+            place.and_then(|place| self.remove(poller, place)).into_iter().collect()
+        };
+        let mut admitted = Vec::new();
+        for (socket, mut state) in arrivals {
+            match greet(socket.as_fd(), &mut state) {
+                Verdict::Admit(greeting) => admitted.push((socket, greeting)),
+                Verdict::Refuse => {}
+                Verdict::Wait => {
+                    if self.waiting.len() == MAX_WAITING {
+                        self.remove(poller, 0);
+                    }
+                    match poller.watch(&socket, token_of(&socket), Interest::NONE, Interest::READ) {
+                        Ok(()) => self.waiting.push_back((socket, state)),
+                        Err(error) => log!(Warn, "turned a peer away: {error}"),
+                    }
+                }
+            }
+        }
+        admitted
+    }
+
+    fn remove(&mut self, poller: &Poller, place: usize) -> Option<(OwnedFd, S)> {
+        self.waiting.remove(place).inspect(|(socket, _)| poller.forget(socket))
+    }
+
+    fn accept(&mut self, poller: &Poller) -> Option<OwnedFd> {
+        let accepted = accept_with(&self.listener, SOCKET_FLAGS);
+        if matches!(accepted, Err(Errno::MFILE | Errno::NFILE)) {
+            // The call fails so even with an empty backlog, which the spare lets us tell.
+            self.spare = None;
+            let socket = accept_with(&self.listener, SOCKET_FLAGS).ok();
+            let socket = socket.filter(|_| {
+                let made_room = self.remove(poller, 0).is_some();
+                if !made_room {
+                    log!(Warn, "turned a peer away: out of descriptors; see `ulimit -n`");
+                }
+                made_room
+            });
+            self.spare = fcntl_dupfd_cloexec(&self.listener, 0).ok();
+            return socket;
+        }
+        accepted.ok()
+    }
+}

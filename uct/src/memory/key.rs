@@ -1,0 +1,100 @@
+//! Unpacked remote keys.
+
+use std::fmt;
+use std::sync::Arc;
+
+use ucs::Status;
+
+use super::{IoVec, Window};
+use crate::shm::Attachment;
+
+bitflags::bitflags! {
+    /// What peers may do to a region.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub struct Access: u8 {
+        /// Get.
+        const READ = 1;
+        /// Put.
+        const WRITE = 1 << 1;
+        /// Atomic operations.
+        const ATOMIC = 1 << 2;
+    }
+}
+
+ucs::record! {
+    /// What every built-in key says: a secret that names the region, and what it covers.
+    pub(crate) struct Extent {
+        secret: u128,
+        start: u64,
+        len: u64,
+        access: u8,
+    }
+}
+
+impl Extent {
+    pub(crate) fn new(secret: u128, memory: IoVec, access: Access) -> Self {
+        let start = memory.base.expose_provenance() as u64;
+        Self { secret, start, len: memory.len as u64, access: access.bits() }
+    }
+}
+
+/// How a transport gets at the memory behind a key.
+pub(crate) enum Target {
+    /// By presenting the secret, which the owner's table must confirm.
+    Token,
+    Window(Arc<Window>),
+    Mapped(Attachment),
+}
+
+/// The right to reach one region of a peer's memory, through interfaces of the kind of domain
+/// that unpacked it.
+pub struct RemoteKey {
+    pub(crate) extent: Extent,
+    pub(crate) target: Target,
+}
+
+impl RemoteKey {
+    /// A key for a transport of another crate, which keeps what it needs in `token`.
+    pub fn new(start: u64, len: u64, access: Access, token: u128) -> Self {
+        let extent = Extent { secret: token, start, len, access: access.bits() };
+        Self { extent, target: Target::Token }
+    }
+
+    /// The region's first address in its owner's process.
+    pub fn start(&self) -> u64 {
+        self.extent.start
+    }
+
+    /// The region's length in bytes.
+    pub fn size(&self) -> u64 {
+        self.extent.len
+    }
+
+    /// What the key allows.
+    #[inline]
+    pub fn access(&self) -> Access {
+        Access::from_bits_truncate(self.extent.access)
+    }
+
+    /// What was given to [`new`](Self::new).
+    pub fn token(&self) -> u128 {
+        self.extent.secret
+    }
+
+    /// The offset of `address`, if the key gives `right` to `len` bytes there.
+    #[inline]
+    pub(crate) fn offset_of(&self, address: u64, len: usize, right: Access) -> Result<u64, Status> {
+        if !self.access().contains(right) {
+            return Err(Status::Rejected);
+        }
+        let last_offset = self.extent.len.checked_sub(len as u64);
+        let offset = address.checked_sub(self.extent.start);
+        offset.filter(|&offset| Some(offset) <= last_offset).ok_or(Status::OutOfRange)
+    }
+}
+
+impl fmt::Debug for RemoteKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "RemoteKey({:#x}, {} bytes, {:?})", self.start(), self.size(), self.access())
+    }
+}

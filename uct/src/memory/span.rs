@@ -1,0 +1,191 @@
+//! Raw ranges of memory, and checked access to those that others may change at any moment.
+#![allow(unsafe_code)]
+
+use std::hint::black_box;
+use std::marker::PhantomData;
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+
+use ucs::Status;
+
+use crate::{Atomic, AtomicOp, Width};
+
+/// A range of this process's memory, laid out as `struct iovec`. It borrows nothing: the unsafe
+/// function that takes it says how long the memory must last.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct IoVec {
+    /// The first byte.
+    pub base: *mut u8,
+    /// The number of bytes.
+    pub len: usize,
+}
+
+// SAFETY: it is only two numbers until unsafe code uses it.
+unsafe impl Send for IoVec {}
+// SAFETY: as above.
+unsafe impl Sync for IoVec {}
+
+impl IoVec {
+    /// The bytes in all of `segments`, or `usize::MAX` if they are more.
+    #[inline]
+    pub fn total_len(segments: &[Self]) -> usize {
+        segments.iter().fold(0, |sum, segment| sum.saturating_add(segment.len))
+    }
+
+    /// Takes up to `len` bytes off the front.
+    #[inline]
+    pub fn split_off(&mut self, len: usize) -> Self {
+        let front = Self { base: self.base, len: len.min(self.len) };
+        *self = Self { base: self.base.wrapping_add(front.len), len: self.len - front.len };
+        front
+    }
+}
+
+impl From<&[u8]> for IoVec {
+    #[inline]
+    fn from(bytes: &[u8]) -> Self {
+        Self { base: bytes.as_ptr().cast_mut(), len: bytes.len() }
+    }
+}
+
+impl From<&mut [u8]> for IoVec {
+    #[inline]
+    fn from(bytes: &mut [u8]) -> Self {
+        Self { base: bytes.as_mut_ptr(), len: bytes.len() }
+    }
+}
+
+/// Memory that peers may read and write concurrently, so that it never yields a slice.
+#[derive(Clone, Copy)]
+pub(crate) struct Span<'a> {
+    memory: IoVec,
+    owner: PhantomData<&'a ()>,
+}
+
+/// Copies bytes that another thread or process may be changing.
+///
+/// Rust has no byte-wise atomic copy. A call that the compiler cannot see into behaves as one:
+/// a race gives a mix of old and new bytes, and nothing is assumed about them.
+///
+/// # Safety
+/// Both ranges are valid for `len` bytes.
+#[inline]
+unsafe fn copy_racy(source: *const u8, destination: *mut u8, len: usize) {
+    if len > 0 {
+        let memmove = black_box(libc::memmove as unsafe extern "C" fn(_, _, _) -> _);
+        // SAFETY: the caller vouches for both ranges.
+        unsafe { memmove(destination.cast(), source.cast(), len) };
+    }
+}
+
+macro_rules! apply {
+    ($word:expr, $atomic:expr, $int:ty) => {{
+        // SeqCst pairs with every other atomic access to the word, local or remote.
+        let (word, operand, order) = ($word, $atomic.operand as $int, Ordering::SeqCst);
+        match $atomic.op {
+            AtomicOp::Add => word.fetch_add(operand, order),
+            AtomicOp::And => word.fetch_and(operand, order),
+            AtomicOp::Or => word.fetch_or(operand, order),
+            AtomicOp::Xor => word.fetch_xor(operand, order),
+            AtomicOp::Swap => word.swap(operand, order),
+            AtomicOp::CompareSwap { expected } => word
+                .compare_exchange(expected as $int, operand, order, order)
+                .unwrap_or_else(|found| found),
+        }
+    }};
+}
+
+impl<'a> Span<'a> {
+    /// # Safety
+    /// For `'a`, `memory` is valid for the accesses that will be made, and no Rust reference
+    /// conflicts with them.
+    #[inline]
+    pub(crate) unsafe fn new(memory: IoVec) -> Self {
+        Self { memory, owner: PhantomData }
+    }
+
+    /// The address of `len` bytes at `offset`, if they are inside.
+    #[inline]
+    fn locate(self, offset: u64, len: usize) -> Result<*mut u8, Status> {
+        match self.memory.len.checked_sub(len) {
+            Some(last) if offset <= last as u64 => {
+                Ok(self.memory.base.wrapping_add(offset as usize))
+            }
+            _ => Err(Status::OutOfRange),
+        }
+    }
+
+    /// Fails unless `len` bytes at `offset` are inside.
+    pub(crate) fn check(self, offset: u64, len: usize) -> Result<(), Status> {
+        self.locate(offset, len).map(drop)
+    }
+
+    #[inline]
+    pub(crate) fn read(self, offset: u64, data: &mut [u8]) -> Result<(), Status> {
+        // SAFETY: `data` is a live mutable slice.
+        unsafe { self.read_into(offset, &[data.into()]) }
+    }
+
+    #[inline]
+    pub(crate) fn write(self, offset: u64, data: &[u8]) -> Result<(), Status> {
+        // SAFETY: `data` is a live slice.
+        unsafe { self.write_from(offset, &[data.into()]) }
+    }
+
+    /// # Safety
+    /// `destination` is writable.
+    #[inline]
+    pub(crate) unsafe fn read_into(self, offset: u64, destination: &[IoVec]) -> Result<(), Status> {
+        let mut source = self.locate(offset, IoVec::total_len(destination))?;
+        for segment in destination {
+            // SAFETY: `locate` checked our side, and the caller vouches for the other.
+            unsafe { copy_racy(source, segment.base, segment.len) };
+            source = source.wrapping_add(segment.len);
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    /// `source` is readable.
+    #[inline]
+    pub(crate) unsafe fn write_from(self, offset: u64, source: &[IoVec]) -> Result<(), Status> {
+        let mut destination = self.locate(offset, IoVec::total_len(source))?;
+        for segment in source {
+            // SAFETY: `locate` checked our side, and the caller vouches for the other.
+            unsafe { copy_racy(segment.base, destination, segment.len) };
+            destination = destination.wrapping_add(segment.len);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn locate_word<T>(self, offset: u64) -> Result<*mut T, Status> {
+        let word = self.locate(offset, size_of::<T>())?;
+        if word.addr() % size_of::<T>() == 0 {
+            Ok(word.cast())
+        } else {
+            Err(Status::InvalidAddress)
+        }
+    }
+
+    #[inline]
+    pub(crate) fn word32(self, offset: u64) -> Result<&'a AtomicU32, Status> {
+        // SAFETY: the word is inside the span and aligned.
+        self.locate_word(offset).map(|word| unsafe { AtomicU32::from_ptr(word) })
+    }
+
+    #[inline]
+    pub(crate) fn word64(self, offset: u64) -> Result<&'a AtomicU64, Status> {
+        // SAFETY: the word is inside the span and aligned.
+        self.locate_word(offset).map(|word| unsafe { AtomicU64::from_ptr(word) })
+    }
+
+    /// Applies `atomic` and returns what the word held.
+    #[inline]
+    pub(crate) fn apply(self, offset: u64, atomic: Atomic) -> Result<u64, Status> {
+        Ok(match atomic.width {
+            Width::U32 => apply!(self.word32(offset)?, atomic, u32).into(),
+            Width::U64 => apply!(self.word64(offset)?, atomic, u64),
+        })
+    }
+}

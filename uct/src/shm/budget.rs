@@ -1,0 +1,113 @@
+//! How much of each outgoing ring is used, so that memory follows traffic and not the square of
+//! the number of processes.
+//!
+//! A ring starts with one page. Its window doubles whenever the producer reaches the end, while
+//! the interface's budget lasts. A ring that falls idle is rewound, and its pages are given back.
+
+use std::time::{Duration, Instant};
+
+use rustix::param::page_size;
+use ucs::slab::{Key, Slab};
+use ucs::time::Every;
+
+use super::channel::Channel;
+use super::ring::{RingMemory, footprint};
+use super::segment::CONTROL;
+
+/// How long a ring keeps its pages unused: ordinarily, and while others are short of budget.
+const IDLE_PERIOD: Duration = Duration::from_secs(1);
+const IDLE_PERIOD_WHEN_SHORT: Duration = Duration::from_millis(20);
+
+/// What is left of a ring's first page.
+pub(super) fn smallest_window() -> usize {
+    page_size() - CONTROL
+}
+
+/// One ring's share of the budget.
+#[derive(Default)]
+pub(super) struct Usage {
+    /// The bytes past its first page that may be resident.
+    charged: usize,
+    /// The producer's position at the last trim.
+    trimmed_at: u64,
+}
+
+pub(super) struct Budget {
+    limit: usize,
+    charged: usize,
+    /// The channels with a charge.
+    holders: Vec<Key>,
+    short: bool,
+    trim: Every,
+}
+
+impl Budget {
+    pub(super) fn new(limit: usize) -> Self {
+        Self { limit, charged: 0, holders: Vec::new(), short: false, trim: Every::default() }
+    }
+
+    /// Widens the window of `channel` if a payload of `len` bytes would otherwise wrap. Room for
+    /// that one payload is granted even past the budget.
+    pub(super) fn widen(&mut self, key: Key, channel: &mut Channel, len: usize) {
+        let (tx, usage) = (&mut channel.tx, &mut channel.usage);
+        if tx.end_of(len) <= tx.window() {
+            return;
+        }
+        let capacity = tx.memory().capacity();
+        let whole_pages = |window: usize| {
+            ((CONTROL + window).next_multiple_of(page_size()) - CONTROL).min(capacity)
+        };
+        let charge_for = |window: usize| (window - smallest_window()).max(usage.charged);
+
+        let mut window = whole_pages(tx.end_of(len).max(2 * tx.window() + CONTROL));
+        if self.charged - usage.charged + charge_for(window) > self.limit {
+            self.short = true;
+            window = whole_pages(footprint(len)).max(tx.window());
+        }
+        tx.set_window(window);
+        let charge = charge_for(window);
+        if usage.charged == 0 && charge > 0 {
+            self.holders.push(key);
+        }
+        self.charged += charge - std::mem::replace(&mut usage.charged, charge);
+    }
+
+    /// Takes back the share of a channel that is going away.
+    pub(super) fn release(&mut self, key: Key, channel: &Channel) {
+        if channel.usage.charged > 0 {
+            self.charged -= channel.usage.charged;
+            self.holders.retain(|&holder| holder != key);
+        }
+    }
+
+    /// Rewinds idle rings, and frees the pages of those whose consumers have followed.
+    pub(super) fn trim(&mut self, now: Instant, channels: &mut Slab<Channel>) {
+        let period = if self.short { IDLE_PERIOD_WHEN_SHORT } else { IDLE_PERIOD };
+        if !self.trim.is_due(now, period) {
+            return;
+        }
+        self.short = false;
+        self.holders.retain(|&key| {
+            let Some(channel) = channels.get_mut(key) else { return false };
+            let (tx, usage) = (&mut channel.tx, &mut channel.usage);
+            if tx.window() == smallest_window() && tx.is_consumer_on_this_lap() {
+                // SAFETY: this lap stays within the window, and the consumer has left the others.
+                #[allow(unsafe_code)]
+                unsafe {
+                    tx.memory().discard_past(tx.window());
+                }
+                self.charged -= std::mem::take(&mut usage.charged);
+                return false;
+            }
+            let idle = std::mem::replace(&mut usage.trimmed_at, tx.position()) == tx.position();
+            // Rewinding behind a consumer that is busy elsewhere would leave no room at all.
+            let unused = idle && tx.has_consumer_caught_up() && channel.blocked_on.is_none();
+            if unused && tx.window() > smallest_window() {
+                tx.wrap();
+                tx.set_window(smallest_window());
+                channel.announce();
+            }
+            true
+        });
+    }
+}

@@ -1,0 +1,131 @@
+//! The `shm` transport: active messages through rings in shared memory, and put, get and atomics
+//! on allocations that peers map.
+
+mod allocation;
+mod budget;
+mod channel;
+pub(crate) mod ring;
+mod segment;
+pub(crate) mod signal;
+mod socket;
+mod transport;
+mod watchlist;
+
+use std::sync::Arc;
+
+pub(crate) use allocation::Attachment;
+pub(crate) use transport::Shm;
+use ucs::Result;
+use ucs::config::{Size, Value};
+use ucs::cost::Cost;
+
+use crate::interface::AnyTransport;
+use crate::{
+    Access, Allocation, AtomicOps, Capabilities, Component, Device, DomainAttributes, Interface,
+    InterfaceParams, MemoryDomain, Mode, Operation, RemoteKey, Scope,
+};
+
+const NAME: &str = "shm";
+/// 32 KiB of payload after a protocol's header. Streaming through a 256 KiB ring is fastest with
+/// records of 16 to 32 KiB (`uct_perftest --pair -x shm -t am_bw -D bcopy`).
+const MAX_MESSAGE: usize = (32 << 10) + 56;
+
+/// The size of a ring: a power of two from 128 KiB to 64 MiB.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RingSize(usize);
+
+impl RingSize {
+    const MIN: usize = 128 << 10;
+    const MAX: usize = 64 << 20;
+
+    /// A ring of `bytes`, if that is allowed.
+    pub fn new(bytes: usize) -> Option<Self> {
+        (bytes.is_power_of_two() && (Self::MIN..=Self::MAX).contains(&bytes)).then_some(Self(bytes))
+    }
+
+    /// Its bytes.
+    pub fn bytes(self) -> usize {
+        self.0
+    }
+}
+
+impl Value for RingSize {
+    fn syntax() -> String {
+        format!("a power of two from {} to {}", Size(Self::MIN), Size(Self::MAX))
+    }
+
+    fn parse(text: &str) -> Option<Self> {
+        Self::new(Size::parse(text)?.0)
+    }
+
+    fn to_text(&self) -> String {
+        Size(self.0).to_text()
+    }
+}
+
+ucs::settings! {
+    /// The settings of the `shm` transport.
+    pub struct ShmConfig {
+        /// The most that each ring grows to, on connections that this side makes. A ring starts
+        /// with one page, and returns to that when it falls idle.
+        "SHM_RING_SIZE" ring_size: RingSize = "256K",
+        /// How much an interface's outgoing rings may grow, all together. Past this, a ring gets
+        /// only the room for its largest message.
+        "SHM_RING_BUDGET" ring_budget: Size = "4M",
+    }
+}
+
+impl Component for ShmConfig {
+    fn transports(&self) -> &[&'static str] {
+        &[NAME]
+    }
+
+    fn open(&self) -> Result<Vec<Arc<dyn MemoryDomain>>> {
+        segment::create("ucr-probe", 0)?;
+        Ok(vec![Arc::new(ShmDomain(self.clone()))])
+    }
+}
+
+struct ShmDomain(ShmConfig);
+
+impl MemoryDomain for ShmDomain {
+    fn query(&self) -> DomainAttributes {
+        DomainAttributes {
+            name: NAME.into(),
+            allocates: true,
+            mappable: true,
+            ..DomainAttributes::default()
+        }
+    }
+
+    fn devices(&self) -> Vec<Device> {
+        vec![Device::new(NAME, "memory", Scope::Host)]
+    }
+
+    fn open_interface(&self, device: &Device, params: &InterfaceParams) -> Result<Interface> {
+        // Costs: `uct_perftest --pair -x shm` with am_lat, am_bw and get_bw.
+        let direct = Mode { max: usize::MAX, cost: Cost::new(20.0, 45.0) };
+        let direct = Operation { copy: direct, zcopy: direct };
+        let copy = Mode { max: MAX_MESSAGE, cost: Cost::new(20.0, 25.0) };
+        let capabilities = Capabilities {
+            am: Operation { copy, zcopy: Mode::default() },
+            put: direct,
+            get: direct,
+            max_header: 0,
+            max_iov: usize::MAX,
+            atomics32: AtomicOps::all(),
+            atomics64: AtomicOps::all(),
+            one_sided: true,
+            latency_ns: 150.0,
+        };
+        Ok(Interface::of(device, capabilities, AnyTransport::Shm(Shm::new(&self.0, params)?)))
+    }
+
+    fn allocate(&self, len: usize, access: Access) -> Result<Allocation> {
+        allocation::allocate(len, access)
+    }
+
+    fn unpack_key(&self, packed: &[u8]) -> Result<RemoteKey> {
+        allocation::unpack_key(packed)
+    }
+}

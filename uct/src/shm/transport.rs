@@ -1,0 +1,455 @@
+//! The `shm` interface: sending, the round of polling, and the life of its channels.
+#![allow(unsafe_code)]
+
+use std::collections::VecDeque;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::{Ordering, fence};
+use std::time::{Duration, Instant};
+
+use ucs::envelope::Format;
+use ucs::slab::{Key, Slab};
+use ucs::sys::{Interest, Namespace, Poller};
+use ucs::time::Every;
+use ucs::{Error, Result, Status, error, log};
+
+use super::budget::Budget;
+use super::channel::Channel;
+use super::ring::Fetched;
+use super::segment::{MAX_CHANNELS, MappedDoorbell};
+use super::socket::{self, Greeting, Received};
+use super::watchlist::Watchlist;
+use super::{RingSize, ShmConfig};
+use crate::interface::direct_access;
+use crate::lobby::{Lobby, Verdict};
+use crate::memory::{Span, Target};
+use crate::{
+    Atomic, Endpoint, Event, InterfaceParams, IoVec, RemoteKey, Route, Started, Transport,
+};
+
+const ADDRESS: Format = Format { name: "shm address", magic: *b"UAs", version: 1 };
+
+/// Records taken from one ring in one round, so that a flood cannot starve the other rings.
+const RING_BATCH: u32 = 16;
+/// How often the sockets are looked at, for new and dead peers. Each look costs about 200 ns.
+const SERVICE_PERIOD: Duration = Duration::from_micros(200);
+
+ucs::record! {
+    struct Address {
+        /// Socket names hold within a network namespace.
+        namespace: Namespace,
+        interface: u128,
+    }
+}
+
+enum Notice {
+    Accepted,
+    Writable,
+    Closed,
+}
+
+pub(crate) struct Shm {
+    channels: Slab<Channel>,
+    watched: Watchlist,
+    /// This round's place in `watched`, and the records it has taken there.
+    cursor: usize,
+    taken: u32,
+    /// Whether this round has answered the doorbell and done its chores.
+    chores_done: bool,
+    /// Set whenever a round has chores besides the doorbell, so that an idle one tests one flag.
+    has_chores: bool,
+    /// The channel whose last record is to be handed back once it has been used.
+    to_publish: Option<Key>,
+    notices: VecDeque<(Key, Notice)>,
+    doorbell: MappedDoorbell,
+    armed: bool,
+    blocked: Vec<Key>,
+    ending: Vec<Key>,
+    unintroduced: Vec<Key>,
+    budget: Budget,
+    service: Every,
+    lobby: Lobby<()>,
+    poller: Poller,
+    doorbell_file: OwnedFd,
+    address: Address,
+    ring_size: RingSize,
+}
+
+impl Shm {
+    pub(super) fn new(config: &ShmConfig, params: &InterfaceParams) -> Result<Self> {
+        let address = Address { namespace: Namespace::network(), interface: ucs::sys::random() };
+        let (doorbell, doorbell_file) = MappedDoorbell::create(params.wakeup)?;
+        let poller = Poller::new()?;
+        Ok(Self {
+            channels: Slab::default(),
+            watched: Watchlist::default(),
+            cursor: 0,
+            taken: 0,
+            chores_done: false,
+            has_chores: false,
+            to_publish: None,
+            notices: VecDeque::new(),
+            doorbell,
+            armed: false,
+            blocked: Vec::new(),
+            ending: Vec::new(),
+            unintroduced: Vec::new(),
+            budget: Budget::new(config.ring_budget.0),
+            service: Every::default(),
+            lobby: Lobby::new(socket::bind(address.interface)?, &poller)?,
+            poller,
+            doorbell_file,
+            address,
+            ring_size: config.ring_size,
+        })
+    }
+
+    fn add(&mut self, channel: Channel) -> Result<Key> {
+        if self.channels.len() == MAX_CHANNELS {
+            return Err(error!(
+                ExceedsLimit,
+                "an shm interface has at most {MAX_CHANNELS} endpoints"
+            ));
+        }
+        Ok(self.channels.insert(channel))
+    }
+
+    /// Greets the peer, or has that tried again later.
+    fn introduce(&mut self, key: Key) -> Result<()> {
+        let Some(channel) = self.channels.get_mut(key) else { return Ok(()) };
+        let greeting = Greeting::new(self.doorbell.get().may_sleep, key.index());
+        if channel.introduce(greeting, self.doorbell_file.as_fd())? {
+            self.poller.watch(channel.socket(), key.to_bits(), Interest::NONE, Interest::READ)?;
+        } else {
+            self.unintroduced.push(key);
+        }
+        // Pairs with the fence in `Channel::announce_to_stranger`: what the peer wrote without
+        // having read our greeting, it did not ring for.
+        fence(Ordering::SeqCst);
+        self.watched.add_unless_empty(key, channel);
+        self.has_chores = true;
+        Ok(())
+    }
+
+    /// Starts to end a channel. What is in its ring is still delivered.
+    #[cold]
+    fn end(&mut self, key: Key, error: Error) {
+        if let Some(channel) = self.channels.get_mut(key).filter(|channel| channel.ended.is_none())
+        {
+            channel.ended = Some(error);
+            self.poller.forget(channel.socket());
+            self.watched.add_unless_empty(key, channel);
+            self.ending.push(key);
+            self.has_chores = true;
+        }
+    }
+
+    fn remove(&mut self, key: Key) -> Option<Channel> {
+        let channel = self.channels.remove(key)?;
+        self.poller.forget(channel.socket());
+        self.watched.forget(&channel);
+        self.budget.release(key, &channel);
+        self.has_chores = true;
+        Some(channel)
+    }
+
+    fn check_sockets(&mut self) {
+        for key in std::mem::take(&mut self.unintroduced) {
+            self.introduce(key).unwrap_or_else(|error| self.end(key, error));
+        }
+        for (token, _) in self.poller.ready() {
+            match Key::from_bits(token) {
+                None => self.admit(token),
+                Some(key) => {
+                    if let Some(Err(error)) = self.channels.get_mut(key).map(Channel::read_socket) {
+                        self.end(key, error);
+                    }
+                }
+            }
+        }
+    }
+
+    fn admit(&mut self, token: u64) {
+        let admitted = self.lobby.serve(&self.poller, token, |socket, ()| {
+            match socket::check_same_user(socket).and_then(|()| socket::receive(socket)) {
+                Ok(Received::Greeting(greeting, files)) => Verdict::Admit((greeting, files)),
+                Ok(Received::Nothing) => Verdict::Wait,
+                Ok(Received::WakeUp) => Verdict::Refuse,
+                Err(error) => {
+                    log!(Diag, "turned an shm peer away: {error}");
+                    Verdict::Refuse
+                }
+            }
+        });
+        for (socket, (greeting, files)) in admitted {
+            match Channel::accept(socket, greeting, &files).and_then(|channel| self.add(channel)) {
+                Ok(key) => {
+                    self.notices.push_back((key, Notice::Accepted));
+                    self.introduce(key).unwrap_or_else(|error| self.end(key, error));
+                }
+                Err(error) => log!(Warn, "turned an shm peer away: {error}"),
+            }
+        }
+    }
+
+    /// The slow half of a send: widens or wraps the ring, or notes that the sender must wait.
+    #[inline(never)]
+    fn make_room(&mut self, key: Key, len: usize) -> Result<&mut Channel, Status> {
+        let channel = self.channels.get_mut(key).filter(|channel| channel.ended.is_none());
+        let channel = channel.ok_or(Status::NotConnected)?;
+        // Until the peer holds the rings, a record would be lost if this process exited.
+        if channel.is_introduced() {
+            self.budget.widen(key, channel, len);
+            let before = channel.tx.position();
+            if channel.tx.make_room(len) {
+                return Ok(channel);
+            }
+            if channel.tx.position() != before {
+                channel.announce();
+            }
+        }
+        if channel.blocked_on.replace(len).is_none() {
+            self.blocked.push(key);
+            self.has_chores = true;
+        }
+        Err(Status::NoResource)
+    }
+
+    /// Queues a notice for each blocked channel that has room now.
+    fn check_blocked(&mut self) {
+        self.blocked.retain(|&key| {
+            let Some(channel) = self.channels.get_mut(key) else { return false };
+            let Some(len) = channel.blocked_on else { return false };
+            // If it would wrap, the retry does that, and announces it.
+            let worth_retrying = channel.is_introduced()
+                && (channel.tx.end_of(len) > channel.tx.window() || channel.tx.make_room(len));
+            if worth_retrying {
+                channel.blocked_on = None;
+                if self.doorbell.get().may_sleep {
+                    // Relaxed: a needless wake-up is harmless.
+                    channel.tx.memory().flags().waiting.store(0, Ordering::Relaxed);
+                }
+                self.notices.push_back((key, Notice::Writable));
+            }
+            !worth_retrying
+        });
+    }
+
+    /// The second half of a round. It may add rings to poll, and notices.
+    #[inline(never)]
+    fn do_chores(&mut self) {
+        self.chores_done = true;
+        if std::mem::take(&mut self.armed) {
+            self.doorbell.get().disarm();
+            self.check_sockets();
+        }
+        let doorbell = self.doorbell.get();
+        if doorbell.is_rung() {
+            doorbell.answer(self.channels.slots(), |index| {
+                if let Some(key) = self.channels.key_at(index)
+                    && let Some(channel) = self.channels.get_mut(key)
+                {
+                    self.watched.add(key, channel);
+                }
+            });
+        }
+        self.check_blocked();
+        self.ending.retain(|&key| {
+            let Some(channel) = self.channels.get_mut(key) else { return false };
+            let drained = channel.rx.is_empty();
+            if drained {
+                self.notices.push_back((key, Notice::Closed));
+            } else {
+                self.watched.add(key, channel);
+            }
+            !drained
+        });
+    }
+
+    #[inline(never)]
+    fn finish_chores(&mut self) {
+        if self.watched.needs_pruning {
+            self.watched.prune(&mut self.channels);
+        }
+        self.chores_done = false;
+        self.has_chores =
+            self.watched.needs_pruning || !self.blocked.is_empty() || !self.ending.is_empty();
+    }
+
+    #[inline(never)]
+    fn next_notice(&mut self) -> Option<Event<'static>> {
+        while let Some((key, notice)) = self.notices.pop_front() {
+            let (endpoint, Some(_)) = (Endpoint(key), self.channels.get(key)) else { continue };
+            return Some(match notice {
+                Notice::Accepted => Event::Accepted { endpoint },
+                Notice::Writable => Event::Writable { endpoint },
+                Notice::Closed => {
+                    let error = self.remove(key).and_then(|mut channel| channel.ended.take());
+                    Event::Closed {
+                        endpoint,
+                        error: error.unwrap_or(Status::ConnectionReset.into()),
+                    }
+                }
+            });
+        }
+        None
+    }
+
+    #[inline]
+    fn publish(&mut self) {
+        if let Some(channel) = self.to_publish.take().and_then(|key| self.channels.get_mut(key)) {
+            channel.publish();
+        }
+    }
+
+    #[cold]
+    fn corrupt(&mut self, key: Key) -> Event<'static> {
+        self.remove(key);
+        let error =
+            error!(SharedMemory, "the peer wrote a record that runs past the end of its ring");
+        Event::Closed { endpoint: Endpoint(key), error }
+    }
+
+    #[inline]
+    fn with_memory(
+        &mut self,
+        endpoint: Endpoint,
+        key: &RemoteKey,
+        access: impl FnOnce(Span<'_>) -> Result<(), Status>,
+    ) -> Result<Started, Status> {
+        let channel = self.channels.get(endpoint.0).filter(|channel| channel.ended.is_none());
+        channel.ok_or(Status::NotConnected)?;
+        let Target::Mapped(attachment) = &key.target else { return Err(Status::InvalidAddress) };
+        attachment.with(access).map(|()| Started::Done)
+    }
+}
+
+// SAFETY: every operation completes before it returns, and keeps no pointer.
+unsafe impl Transport for Shm {
+    fn address(&self) -> Vec<u8> {
+        ADDRESS.pack(&self.address)
+    }
+
+    fn reach(&self, address: &[u8]) -> Result<Route> {
+        let peer: Address = ADDRESS.unpack(address)?;
+        self.address.namespace.check_shared_with(peer.namespace, "network").map(|()| Route::Direct)
+    }
+
+    fn connect(&mut self, address: &[u8]) -> Result<Endpoint> {
+        self.reach(address)?;
+        let peer: Address = ADDRESS.unpack(address)?;
+        let key = self.add(Channel::dial(peer.interface, self.ring_size)?)?;
+        self.introduce(key).inspect_err(|_| drop(self.remove(key)))?;
+        Ok(Endpoint(key))
+    }
+
+    fn close(&mut self, endpoint: Endpoint) {
+        self.remove(endpoint.0);
+    }
+
+    #[inline]
+    fn check(&mut self, endpoint: Endpoint) -> Result<(), Status> {
+        match self.channels.get(endpoint.0) {
+            Some(channel) if channel.ended.is_none() && !channel.has_peer_closed() => Ok(()),
+            _ => Err(Status::NotConnected),
+        }
+    }
+
+    #[inline(always)]
+    fn am_bcopy(
+        &mut self,
+        endpoint: Endpoint,
+        id: u8,
+        len: usize,
+        pack: &mut dyn FnMut(&mut [u8]) -> usize,
+    ) -> Result<Started, Status> {
+        let channel = match self.channels.get_mut(endpoint.0) {
+            Some(channel) if channel.tx.fits(len) && channel.ended.is_none() => channel,
+            _ => self.make_room(endpoint.0, len)?,
+        };
+        channel.tx.push(id, len, pack);
+        channel.announce();
+        Ok(Started::Done)
+    }
+
+    direct_access!();
+
+    fn service(&mut self, now: Instant) {
+        if self.service.is_due(now, SERVICE_PERIOD) {
+            self.check_sockets();
+            self.watched.sweep(now, &mut self.channels);
+            self.budget.trim(now, &mut self.channels);
+            self.has_chores |= self.watched.needs_pruning;
+        }
+    }
+
+    #[inline(always)]
+    fn poll(&mut self) -> Option<Event<'_>> {
+        self.publish();
+        loop {
+            if !self.notices.is_empty()
+                && let Some(event) = self.next_notice()
+            {
+                return Some(event);
+            }
+            while let Some(&key) = self.watched.keys.get(self.cursor) {
+                if self.taken < RING_BATCH
+                    && let Some(channel) = self.channels.get_mut(key)
+                {
+                    match channel.rx.fetch() {
+                        Fetched::Empty => {}
+                        Fetched::Record { id, data, publish } => {
+                            self.taken += 1;
+                            if publish {
+                                self.to_publish = Some(key);
+                            }
+                            // SAFETY: the borrow checker keeps a borrow that one branch returns
+                            // alive in all. This restates its true lifetime, that of `self`.
+                            let data = unsafe { &*std::ptr::from_ref(data) };
+                            return Some(Event::Message { endpoint: Endpoint(key), id, data });
+                        }
+                        Fetched::Wrapped => {
+                            self.taken += 1;
+                            channel.publish();
+                            continue;
+                        }
+                        Fetched::Corrupt => return Some(self.corrupt(key)),
+                    }
+                }
+                (self.cursor, self.taken) = (self.cursor + 1, 0);
+            }
+            if self.chores_done {
+                self.finish_chores();
+            } else if self.has_chores || self.doorbell.get().is_rung() {
+                self.do_chores();
+                continue;
+            }
+            self.cursor = 0;
+            return None;
+        }
+    }
+
+    fn arm(&mut self) -> Result<(), Status> {
+        if !self.doorbell.get().may_sleep {
+            return Err(Status::Unsupported);
+        }
+        self.publish();
+        self.check_sockets();
+        for channel in self.blocked.iter().filter_map(|&key| self.channels.get(key)) {
+            // Relaxed: the fence in `Doorbell::arm` orders it.
+            channel.tx.memory().flags().waiting.store(1, Ordering::Relaxed);
+        }
+        (self.armed, self.has_chores) = (true, true);
+        self.doorbell.get().arm();
+        self.check_blocked();
+
+        let mut watched = self.watched.keys.iter().filter_map(|&key| self.channels.get(key));
+        let busy = self.doorbell.get().is_rung()
+            || watched.any(|channel| !channel.rx.is_empty())
+            || !(self.notices.is_empty() && self.ending.is_empty() && self.unintroduced.is_empty());
+        if busy { Err(Status::Busy) } else { Ok(()) }
+    }
+
+    fn event_fd(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.poller.as_fd())
+    }
+}

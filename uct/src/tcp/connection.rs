@@ -1,0 +1,266 @@
+//! One connection: its sockets, its two byte streams, and what it owes the user.
+//!
+//! Acknowledgements ride on data only if both directions use one socket, which is worth a third
+//! of the latency. When both sides dial at once they therefore merge, without either waiting:
+//!
+//! 1. The side with the lower token keeps its socket. It reads from the other's, the *detour*,
+//!    and sends [`Kind::Invite`].
+//! 2. The other side, once invited and with nothing left to write, closes the detour and writes
+//!    to the kept socket from then on.
+//! 3. The end of the detour tells the first side to read from its own socket.
+
+use std::net::SocketAddr;
+
+use rustix::io::Errno;
+use ucs::slab::Key;
+use ucs::sys::{Interest, Poller};
+use ucs::{Error, Result, Status, error};
+
+use super::buffer::BufferPool;
+use super::inbound::{Inbound, Read};
+use super::outbound::Outbound;
+use super::rma::Requests;
+use super::socket::{Socket, connect_error};
+use super::wire::Kind;
+use crate::Ticket;
+
+/// A burst is written once it reaches this, and senders wait while the kernel refuses as much.
+pub(super) const GATHER_LIMIT: usize = 64 << 10;
+
+enum Detour {
+    Reading(Socket),
+    Writing { socket: Socket, invited: bool },
+}
+
+/// Who made the connection.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Origin {
+    Us,
+    Peer,
+    Both,
+}
+
+/// What the user is waiting to hear.
+#[derive(Default)]
+pub(super) struct Owed {
+    /// The highest ticket returned as pending, and the highest reported complete.
+    pub(super) pending: Ticket,
+    pub(super) reported: Ticket,
+    /// An operation was refused.
+    pub(super) writable: bool,
+    /// The connection is in the interface's queue of those with news.
+    pub(super) queued: bool,
+    pub(super) accepted: bool,
+}
+
+pub(super) struct Connection {
+    socket: Socket,
+    detour: Option<Detour>,
+    pub(super) inbound: Inbound,
+    pub(super) outbound: Outbound,
+    pub(super) requests: Requests,
+    pub(super) owed: Owed,
+    pub(super) origin: Origin,
+    pub(super) peer_token: u128,
+    peer_address: Option<SocketAddr>,
+    /// Writing has failed. What has arrived is still delivered.
+    pub(super) broken: Option<Error>,
+    /// The user is done with it. It is read until the peer closes too, since closing a socket
+    /// with unread bytes resets it, and the kernel then drops what it has not yet sent.
+    pub(super) closed: bool,
+    /// The kernel took only part of the last write.
+    pub(super) full: bool,
+    /// It has been written to since the last progress call, so further sends are gathered.
+    pub(super) gathering: bool,
+    /// It is in the interface's list of those to write at the next progress call.
+    pub(super) touched: bool,
+    /// It is in the interface's queue of those to read.
+    pub(super) readable: bool,
+    /// It is read in every round, and not watched for reading.
+    pub(super) hot: bool,
+    /// It has been read from since the last sweep for idle sockets.
+    pub(super) active: bool,
+    /// Puts or atomics have been sent since the last flush.
+    pub(super) unflushed: bool,
+}
+
+impl Connection {
+    pub(super) fn new(
+        socket: Socket,
+        origin: Origin,
+        peer_token: u128,
+        peer_address: Option<SocketAddr>,
+    ) -> Self {
+        Self {
+            socket,
+            detour: None,
+            inbound: Inbound::default(),
+            outbound: Outbound::default(),
+            requests: Requests::default(),
+            owed: Owed::default(),
+            origin,
+            peer_token,
+            peer_address,
+            broken: None,
+            closed: false,
+            full: false,
+            gathering: false,
+            touched: false,
+            readable: false,
+            hot: false,
+            active: false,
+            unflushed: false,
+        }
+    }
+
+    #[inline]
+    pub(super) fn is_usable(&self) -> bool {
+        !self.closed && self.broken.is_none()
+    }
+
+    /// Whether any operation would be accepted now.
+    #[inline]
+    pub(super) fn has_room(&self) -> bool {
+        self.outbound.copied_len() < GATHER_LIMIT && !self.outbound.has_borrowed()
+    }
+
+    /// Every operation up to this ticket is complete.
+    #[inline]
+    pub(super) fn completed(&self) -> Ticket {
+        let unanswered = self.requests.oldest().map(|ticket| Ticket(ticket.0 - 1));
+        unanswered.map_or(self.outbound.written(), |ticket| ticket.min(self.outbound.written()))
+    }
+
+    /// Joins the connection that the peer dialled to the one that we did.
+    pub(super) fn merge(&mut self, theirs: Socket, keep_ours: bool, pool: &mut BufferPool) {
+        self.origin = Origin::Both;
+        self.detour = Some(if keep_ours {
+            self.outbound.push_frame((Kind::Invite, 0), 0, pool, |_| 0);
+            Detour::Reading(theirs)
+        } else {
+            Detour::Writing { socket: std::mem::replace(&mut self.socket, theirs), invited: false }
+        });
+    }
+
+    /// Returns false if we are on no detour that we could be invited off.
+    pub(super) fn accept_invitation(&mut self) -> bool {
+        let Some(Detour::Writing { invited, .. }) = &mut self.detour else { return false };
+        !std::mem::replace(invited, true)
+    }
+
+    /// Writes what is queued, as far as the kernel takes it.
+    #[inline]
+    pub(super) fn write(&mut self, poller: &Poller, pool: &mut BufferPool) {
+        if !self.outbound.is_empty() {
+            let socket = match &mut self.detour {
+                Some(Detour::Writing { socket, .. }) => socket,
+                _ => &mut self.socket,
+            };
+            if let Err(errno) = self.outbound.write(socket, pool) {
+                let connecting = socket.is_connecting();
+                self.break_off(self.error_of(errno, connecting), pool);
+            }
+        }
+        self.full = !self.outbound.is_empty();
+        if !self.full && matches!(self.detour, Some(Detour::Writing { invited: true, .. })) {
+            self.end_detour(poller);
+        }
+    }
+
+    /// Gives up writing.
+    #[cold]
+    pub(super) fn break_off(&mut self, error: Error, pool: &mut BufferPool) {
+        self.broken.get_or_insert(error);
+        self.outbound.abandon(pool);
+        self.full = false;
+    }
+
+    fn end_detour(&mut self, poller: &Poller) {
+        if let Some(Detour::Reading(socket) | Detour::Writing { socket, .. }) = self.detour.take() {
+            socket.shut_down_writing();
+            socket.close(poller);
+        }
+    }
+
+    /// Reads once. An error means that the connection is over.
+    #[inline]
+    pub(super) fn read(&mut self, poller: &Poller, pool: &mut BufferPool) -> Result<Read> {
+        let (socket, on_detour) = match &self.detour {
+            Some(Detour::Reading(socket)) => (socket, true),
+            _ => (&self.socket, false),
+        };
+        let error = match self.inbound.read(socket, pool) {
+            Ok(Read::End) if on_detour && (self.closed || self.inbound.is_between_frames()) => {
+                self.end_detour(poller);
+                return Ok(Read::Full);
+            }
+            Ok(Read::End) if self.inbound.is_between_frames() => self
+                .describe(error!(ConnectionReset, "the peer has exited or closed the connection")),
+            Ok(Read::End) => self
+                .describe(error!(ConnectionReset, "the connection ended in the middle of a frame")),
+            Ok(Read::Nothing) if self.broken.is_some() => Status::ConnectionReset.into(),
+            Ok(read) => return Ok(read),
+            Err(errno) => self.error_of(errno, socket.is_connecting()),
+        };
+        Err(self.broken.take().unwrap_or(error))
+    }
+
+    #[cold]
+    fn error_of(&self, errno: Errno, connecting: bool) -> Error {
+        match self.peer_address {
+            Some(peer) if connecting => connect_error(peer, errno),
+            _ => self.describe(Error::os("the connection was lost", errno)),
+        }
+    }
+
+    /// Adds whom `error` is about.
+    #[cold]
+    pub(super) fn describe(&self, error: Error) -> Error {
+        match self.peer_address {
+            Some(peer) => error.context(peer),
+            None => error,
+        }
+    }
+
+    /// Makes `poller` watch for what the connection's state now calls for.
+    #[inline]
+    pub(super) fn watch(&mut self, poller: &Poller, key: Key) -> Result<()> {
+        let (read, write, token) = (!self.hot, self.full, key.to_bits());
+        let reading = Interest { read, write: false };
+        let writing = Interest { read: false, write };
+        match &mut self.detour {
+            None => self.socket.watch(poller, token, Interest { read, write }),
+            Some(Detour::Reading(socket)) => {
+                socket.watch(poller, token, reading)?;
+                self.socket.watch(poller, token, writing)
+            }
+            Some(Detour::Writing { socket, .. }) => {
+                socket.watch(poller, token, writing)?;
+                self.socket.watch(poller, token, reading)
+            }
+        }
+    }
+
+    /// Lets go of the user's memory, and tells the peer that nothing more is coming.
+    pub(super) fn shut_down(&mut self, poller: &Poller, pool: &mut BufferPool) {
+        (self.closed, self.full) = (true, false);
+        self.outbound.abandon(pool);
+        self.inbound.abandon();
+        self.requests = Requests::default();
+        self.socket.shut_down_writing();
+        if matches!(self.detour, Some(Detour::Writing { .. })) {
+            self.end_detour(poller);
+        }
+    }
+
+    /// Whether closing now could lose bytes that were reported as sent. A detour that we write
+    /// to is never at risk, since nothing comes in on it.
+    pub(super) fn has_undelivered(&self) -> bool {
+        self.outbound.written() > Ticket(0) && self.socket.has_undelivered()
+    }
+
+    pub(super) fn close(mut self, poller: &Poller) {
+        self.end_detour(poller);
+        self.socket.close(poller);
+    }
+}

@@ -1,0 +1,209 @@
+//! A non-blocking TCP socket: its options, and reading and writing scattered memory.
+#![allow(unsafe_code)]
+
+use std::io::{IoSlice, IoSliceMut};
+use std::net::SocketAddr;
+use std::ops::RangeInclusive;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::time::Duration;
+
+use rustix::io::Errno;
+use rustix::net::{self, RecvFlags, SendFlags, Shutdown, SocketType, sockopt};
+use ucs::config::Value;
+use ucs::sys::{Interest, Poller};
+use ucs::{Error, OsContext, Result, error};
+
+use super::TcpConfig;
+use crate::IoVec;
+use crate::lobby::SOCKET_FLAGS;
+
+/// The kernel's limits on keepalive times and counts.
+const KEEPALIVE_SECONDS: RangeInclusive<u64> = 1..=32767;
+const KEEPALIVE_PROBES: RangeInclusive<u32> = 1..=127;
+
+pub(super) struct Socket {
+    fd: OwnedFd,
+    watched: Interest,
+    /// Both ends are on this host.
+    local: bool,
+    /// It is still under the connect timeout.
+    connecting: bool,
+}
+
+fn open(address: SocketAddr, config: &TcpConfig) -> Result<OwnedFd> {
+    let family =
+        if address.is_ipv4() { net::AddressFamily::INET } else { net::AddressFamily::INET6 };
+    let fd = net::socket_with(family, SocketType::STREAM, SOCKET_FLAGS, None)
+        .doing("creating a TCP socket")?;
+    // Accepted sockets inherit all of these from their listener.
+    let configure = || {
+        sockopt::set_tcp_nodelay(&fd, true)?;
+        if config.keep_idle != Duration::MAX {
+            let seconds = |time: Duration| {
+                let (least, most) = KEEPALIVE_SECONDS.into_inner();
+                Duration::from_secs(time.as_secs().clamp(least, most))
+            };
+            let (least, most) = KEEPALIVE_PROBES.into_inner();
+            sockopt::set_socket_keepalive(&fd, true)?;
+            sockopt::set_tcp_keepidle(&fd, seconds(config.keep_idle))?;
+            sockopt::set_tcp_keepintvl(&fd, seconds(config.keep_interval))?;
+            if let Some(count) = config.keep_count.value() {
+                sockopt::set_tcp_keepcnt(&fd, count.clamp(least, most))?;
+            }
+        }
+        if let Some(size) = config.send_buffer.value() {
+            sockopt::set_socket_send_buffer_size(&fd, size.0.min(i32::MAX as usize))?;
+        }
+        if let Some(size) = config.receive_buffer.value() {
+            sockopt::set_socket_recv_buffer_size(&fd, size.0.min(i32::MAX as usize))?;
+        }
+        Ok::<_, Errno>(())
+    };
+    configure().doing("setting TCP options")?;
+    if address.ip().is_loopback() {
+        // Nothing is congested on loopback, and a pacing algorithm such as BBR costs a third of
+        // the bandwidth there (tag_bw at 1 MiB). Reno is built into every kernel.
+        let _ = sockopt::set_tcp_congestion(&fd, "reno");
+    }
+    Ok(fd)
+}
+
+/// A socket bound to `address` and a free port of the configured range.
+pub(super) fn bind(mut address: SocketAddr, config: &TcpConfig) -> Result<(OwnedFd, SocketAddr)> {
+    let (first, count) = (usize::from(*config.port_range.start()), config.port_range.len());
+    // Ranks that start together begin at different ports.
+    let skip = ucs::sys::random() as u16 as usize;
+    for step in 0..count {
+        address.set_port((first + (skip + step) % count) as u16);
+        let fd = open(address, config)?;
+        sockopt::set_socket_reuseaddr(&fd, true).doing("setting TCP options")?;
+        // With address reuse, a clash may show only on listening.
+        match net::bind(&fd, &address).and_then(|()| net::listen(&fd, 0)) {
+            Ok(()) => {
+                let bound = net::getsockname(&fd).and_then(SocketAddr::try_from);
+                return Ok((fd, bound.doing("reading a socket's port")?));
+            }
+            Err(Errno::ADDRINUSE) => {}
+            Err(errno) => return Err(Error::os(format_args!("binding to {address}"), errno)),
+        }
+    }
+    let (range, ip) = (config.port_range.to_text(), address.ip());
+    Err(error!(Busy, "every port of UCX_TCP_PORT_RANGE={range} is already in use on {ip}"))
+}
+
+impl Socket {
+    pub(super) fn accepted(fd: OwnedFd, peer: Option<SocketAddr>) -> Self {
+        let local = peer.is_some_and(|peer| peer.ip().is_loopback());
+        Self { fd, watched: Interest::NONE, local, connecting: false }
+    }
+
+    /// Starts to connect. The outcome shows on the first write that does not find it busy.
+    pub(super) fn dial(peer: SocketAddr, config: &TcpConfig) -> Result<Self, Error> {
+        let fd = open(peer, config)?;
+        // The kernel keeps this deadline, so it also wakes a sleeping process. 0 means none.
+        let timeout = i32::try_from(config.connect_timeout.as_millis()).map_or(0, |ms| ms.max(1));
+        sockopt::set_tcp_user_timeout(&fd, timeout as u32).doing("setting TCP options")?;
+        match net::connect(&fd, &peer) {
+            Ok(()) | Err(Errno::INPROGRESS) => {
+                Ok(Self { connecting: true, ..Self::accepted(fd, Some(peer)) })
+            }
+            Err(errno) => Err(connect_error(peer, errno)),
+        }
+    }
+
+    pub(super) fn is_connecting(&self) -> bool {
+        self.connecting
+    }
+
+    pub(super) fn watch(&mut self, poller: &Poller, token: u64, interest: Interest) -> Result<()> {
+        if interest != self.watched {
+            poller.watch(&self.fd, token, self.watched, interest)?;
+            self.watched = interest;
+        }
+        Ok(())
+    }
+
+    /// Closes it, and takes it out of `poller` even if a forked child holds a copy.
+    pub(super) fn close(self, poller: &Poller) {
+        if self.watched != Interest::NONE {
+            poller.forget(&self.fd);
+        }
+    }
+
+    pub(super) fn shut_down_writing(&self) {
+        // Fails only if the connection is already over.
+        let _ = net::shutdown(&self.fd, Shutdown::Write);
+    }
+
+    /// Whether resetting the connection now could lose bytes that were written.
+    pub(super) fn has_undelivered(&self) -> bool {
+        // On one host, sent is delivered, and the acknowledgement may be held back for 40 ms.
+        let request = if self.local { libc::SIOCOUTQNSD as _ } else { libc::TIOCOUTQ };
+        let mut bytes: libc::c_int = 0;
+        // SAFETY: both requests write one int.
+        let failed = unsafe { libc::ioctl(self.fd.as_raw_fd(), request, &mut bytes) } != 0;
+        // After a reset the count stays, but nothing more will be delivered.
+        !failed && bytes > 0 && net::getpeername(&self.fd).is_ok()
+    }
+
+    /// Writes what the kernel will take now, which may be nothing.
+    ///
+    /// # Safety
+    /// `parts` are readable.
+    #[inline]
+    pub(super) unsafe fn write(&mut self, parts: &[IoVec]) -> Result<usize, Errno> {
+        let flags = SendFlags::NOSIGNAL | SendFlags::DONTWAIT;
+        let written = if let [only] = parts {
+            // SAFETY: the caller vouches for it.
+            net::send(&self.fd, unsafe { std::slice::from_raw_parts(only.base, only.len) }, flags)
+        } else {
+            // SAFETY: `IoSlice` is guaranteed to be an `iovec`, and only the kernel follows them.
+            let parts = unsafe { &*(std::ptr::from_ref(parts) as *const [IoSlice<'_>]) };
+            net::sendmsg(&self.fd, parts, &mut Default::default(), flags)
+        };
+        match written {
+            Err(Errno::AGAIN | Errno::INTR) => Ok(0),
+            Ok(len) if std::mem::take(&mut self.connecting) => {
+                // Left on, it would also end a connection to a live peer that is not reading.
+                sockopt::set_tcp_user_timeout(&self.fd, 0).map(|()| len)
+            }
+            written => written,
+        }
+    }
+
+    /// Reads what has arrived: `None` if nothing, and `Some(0)` at the end of the stream.
+    ///
+    /// # Safety
+    /// `parts` are writable, and the last is initialised.
+    #[inline]
+    pub(super) unsafe fn read(&self, parts: &mut [IoVec]) -> Result<Option<usize>, Errno> {
+        let read = if let [only] = parts {
+            // SAFETY: the caller vouches for it.
+            let bytes = unsafe { std::slice::from_raw_parts_mut(only.base, only.len) };
+            net::recv(&self.fd, bytes, RecvFlags::DONTWAIT).map(|(len, _)| len)
+        } else {
+            // SAFETY: `IoSliceMut` is guaranteed to be an `iovec`, and only the kernel follows them.
+            let parts = unsafe { &mut *(std::ptr::from_mut(parts) as *mut [IoSliceMut<'_>]) };
+            net::recvmsg(&self.fd, parts, &mut Default::default(), RecvFlags::DONTWAIT)
+                .map(|message| message.bytes)
+        };
+        match read {
+            Err(Errno::AGAIN | Errno::INTR) => Ok(None),
+            read => read.map(Some),
+        }
+    }
+}
+
+impl AsFd for Socket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.fd.as_fd()
+    }
+}
+
+pub(super) fn connect_error(peer: SocketAddr, errno: Errno) -> Error {
+    let error = match errno {
+        Errno::TIMEDOUT => error!(TimedOut, "no answer within UCX_TCP_CONNECT_TIMEOUT"),
+        errno => error!(Unreachable, "{}", std::io::Error::from(errno)),
+    };
+    error.context(format_args!("connecting to {peer}"))
+}
