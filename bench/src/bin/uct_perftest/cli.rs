@@ -1,0 +1,152 @@
+//! The command line: that of `ucx_perftest`, and a few long flags beyond it.
+
+use clap::{ArgGroup, Parser};
+use ucs::config::{Size, Value};
+use ucs::{Result, error};
+
+use crate::params::{Family, Layout, MAX_SEGMENTS, Params, Test};
+
+const DEFAULT_WARMUP: u64 = 10_000;
+
+/// Measures latency, bandwidth and message rate between two processes.
+///
+/// With no address it is a server, and runs the test that its client asks for. With --pair and no
+/// test, it measures each transport at a range of sizes.
+#[derive(Parser)]
+#[command(name = "uct_perftest", version, args_override_self = true)]
+#[command(group = ArgGroup::new("peer").args(["server", "pair", "loopback"]))]
+pub(crate) struct Flags {
+    /// The server's host name or address
+    pub(crate) server: Option<String>,
+    /// The test to run
+    #[arg(short, value_name = "TEST")]
+    pub(crate) test: Option<Test>,
+    /// The message's size, or its segments' sizes: 16,48,8k, or 1k:16 for 16 of 1k
+    #[arg(short, value_name = "SIZES", value_parser = parse_sizes)]
+    pub(crate) sizes: Option<Sizes>,
+    /// Iterations to measure
+    #[arg(short = 'n', value_name = "COUNT", default_value_t = 1_000_000)]
+    iterations: u64,
+    /// Iterations before those [default: 10000, or a tenth of -n if that is less]
+    #[arg(short, value_name = "COUNT")]
+    warmup: Option<u64>,
+    /// The processors to run on. With --pair, the peer takes the last of several
+    #[arg(short, value_name = "LIST", value_delimiter = ',')]
+    pub(crate) cpus: Vec<usize>,
+    /// The most operations outstanding; 0 is the test's own default
+    #[arg(short = 'O', value_name = "COUNT", default_value_t = 0)]
+    outstanding: usize,
+    /// The TCP port on which the two sides meet
+    #[arg(short, default_value_t = 13337)]
+    pub(crate) port: u16,
+    /// Meet over IPv6
+    #[arg(short = '6')]
+    pub(crate) ipv6: bool,
+    /// Communicate with this process itself
+    #[arg(short)]
+    pub(crate) loopback: bool,
+    /// Start a peer process, and use no network device but loopback
+    #[arg(long)]
+    pub(crate) pair: bool,
+    /// Check every payload, and fail on a wrong byte. The checking is timed too
+    #[arg(long)]
+    pub(crate) verify: bool,
+    /// Use ordinary heap buffers, not the library's allocations
+    #[arg(long)]
+    heap: bool,
+    /// The transport. Tag tests otherwise follow UCX_TLS
+    #[arg(short = 'x', value_name = "TRANSPORT")]
+    pub(crate) transport: Option<String>,
+    /// The device [default: the transport's first]
+    #[arg(short, value_name = "DEVICE")]
+    device: Option<String>,
+    /// The data layout; for tag tests, the sender's and then the receiver's
+    #[arg(short = 'D', value_name = "LAYOUT[,LAYOUT]", value_delimiter = ',')]
+    layouts: Vec<Layout>,
+    /// Active messages: how many the sender may be ahead of the receiver
+    #[arg(short = 'W', value_name = "COUNT", default_value_t = 127)]
+    window: u64,
+    /// Zero-copy active messages: the header's size, included in the message's
+    #[arg(short = 'H', value_name = "SIZE", default_value_t = 8)]
+    header: usize,
+    /// Tag tests: receive with a wildcard tag
+    #[arg(short = 'C')]
+    wildcard: bool,
+    /// Tag tests: probe for each message first, so that all are unexpected
+    #[arg(short = 'U')]
+    unexpected: bool,
+    /// The percentile of the latency that is reported
+    #[arg(short = 'R', value_name = "RANK", default_value_t = 50.0, value_parser = parse_rank)]
+    pub(crate) rank: f64,
+    /// Print only the final numbers
+    #[arg(short)]
+    pub(crate) final_only: bool,
+    /// Print CSV
+    #[arg(short = 'v')]
+    pub(crate) csv: bool,
+    /// Print the final numbers as JSON
+    #[arg(long, conflicts_with = "csv")]
+    pub(crate) json: bool,
+    /// Separate thousands in the table
+    #[arg(short = 'N')]
+    pub(crate) separators: bool,
+    /// Serve the parent process on standard input
+    #[arg(long, hide = true)]
+    pub(crate) serve_parent: bool,
+}
+
+#[derive(Clone)]
+pub(crate) struct Sizes(pub(crate) Vec<usize>);
+
+fn parse_sizes(text: &str) -> Result<Sizes, String> {
+    let mut sizes = Vec::new();
+    for item in text.split(',') {
+        let (size, count) = item.split_once(':').unwrap_or((item, "1"));
+        let size =
+            Size::parse(size.trim()).ok_or(format!("{size:?} is not a size such as 8 or 64k"))?;
+        let count = count.trim().parse().ok().filter(|&n| n > 0 && n <= MAX_SEGMENTS - sizes.len());
+        let count = count.ok_or(format!("it takes 1 to {MAX_SEGMENTS} segments"))?;
+        sizes.extend(std::iter::repeat_n(size.0, count));
+    }
+    Ok(Sizes(sizes))
+}
+
+fn parse_rank(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|rank| (0.0..=100.0).contains(rank)).ok_or("it takes 0 to 100")
+}
+
+impl Flags {
+    /// The parameters of `test`, not yet checked.
+    pub(crate) fn params(&self, test: Test) -> Result<Params> {
+        let is_tag = test.family() == Family::Tag;
+        let default = if is_tag { Layout::Contig } else { Layout::Short };
+        let (send_layout, recv_layout) = match self.layouts[..] {
+            [] => (default, default),
+            [send] => (send, default),
+            [send, receive] if is_tag => (send, receive),
+            _ => return Err(error!(InvalidParam, "-D takes one layout, or two for a tag test")),
+        };
+        Ok(Params {
+            test,
+            sizes: self.sizes.clone().map_or(vec![8], |sizes| sizes.0),
+            iterations: self.iterations,
+            warmup: self.warmup.unwrap_or(DEFAULT_WARMUP.min(self.iterations.div_ceil(10))),
+            outstanding: if self.outstanding == 0 {
+                test.default_outstanding()
+            } else {
+                self.outstanding
+            },
+            window: self.window,
+            header: self.header,
+            send_layout,
+            recv_layout,
+            transport: self.transport.clone(),
+            device: self.device.clone(),
+            wildcard: self.wildcard,
+            unexpected: self.unexpected,
+            heap: self.heap,
+            verify: self.verify,
+            seed: u64::from(ucs::sys::random() as u32),
+        })
+    }
+}

@@ -1,0 +1,183 @@
+//! Measures latency, bandwidth and message rate, with the flags and output of `ucx_perftest`.
+
+mod am;
+mod cli;
+mod control;
+mod lane;
+mod meter;
+mod params;
+mod pattern;
+mod peer;
+mod report;
+mod rma;
+mod run;
+mod survey;
+mod tag;
+
+use std::io::Write;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use clap::Parser;
+use cli::Flags;
+use control::{Control, GREETING_TIMEOUT, Note, STALL_TIMEOUT, not_a_peer};
+use meter::{Figures, Meter};
+use params::Params;
+use peer::{Peer, Role};
+use report::{Report, print_description};
+use run::Run;
+use rustix::thread::{CpuSet, sched_setaffinity};
+use ucp::{Config, NameList, Settings};
+use ucs::{Error, OsContext, Result, Status, error};
+
+/// How long a side whose connection broke waits to hear the peer's own account of why.
+const EXPLANATION_TIMEOUT: Duration = Duration::from_millis(500);
+
+fn pin(cpus: &[usize]) -> Result<()> {
+    let mut set = CpuSet::new();
+    for &cpu in cpus {
+        if cpu >= CpuSet::MAX_CPU {
+            return Err(error!(InvalidParam, "-c {cpu}: there is no such processor"));
+        }
+        set.set(cpu);
+    }
+    if cpus.is_empty() {
+        return Ok(());
+    }
+    sched_setaffinity(None, &set).doing(format_args!("-c: moving to processors {cpus:?}"))
+}
+
+/// Tells the peer of our failure. If ours is only that the peer has gone, returns the peer's.
+fn share_failure(control: &mut Control, error: Error) -> Error {
+    // The peer may be past hearing.
+    let _ = control.send(&Note::Failed(error.to_string()));
+    if error.status() == Status::ConnectionReset {
+        loop {
+            match control.receive(EXPLANATION_TIMEOUT) {
+                Ok(_) => {}
+                Err(theirs) if theirs.status() == Status::Io => return theirs,
+                Err(_) => break,
+            }
+        }
+    }
+    error
+}
+
+/// The side that chooses the tests and reports them.
+pub(crate) struct Client<'a> {
+    pub(crate) flags: &'a Flags,
+    pub(crate) config: Config,
+    control: Option<Control>,
+}
+
+impl Client<'_> {
+    /// Runs a test against the peer or, if `alone`, against this process.
+    pub(crate) fn run(
+        &mut self,
+        params: &Params,
+        alone: bool,
+        on_tick: &mut dyn FnMut(&mut Meter) -> Result<()>,
+    ) -> Result<Figures> {
+        let (rank, config) = (self.flags.rank, self.config.clone());
+        let Some(control) = self.control.as_mut().filter(|_| !alone) else {
+            return Run { params, peer: Peer::new(None, Role::Both), rank, on_tick }
+                .execute(config);
+        };
+        let result = control.send(&Note::run(params)).and_then(|()| {
+            Run { params, peer: Peer::new(Some(control), Role::Client), rank, on_tick }
+                .execute(config)
+        });
+        result.map_err(|error| share_failure(control, error))
+    }
+
+    /// Starts the peer of `--pair`, in place of one that has failed.
+    pub(crate) fn restart_peer(&mut self) -> Result<()> {
+        self.control = Some(Control::spawn_peer(self.flags.cpus.last().copied())?);
+        Ok(())
+    }
+}
+
+fn serve(control: &mut Control, flags: &Flags, config: &Config) -> Result<()> {
+    let mut timeout = if flags.serve_parent { Duration::MAX } else { GREETING_TIMEOUT };
+    loop {
+        let params = match control.receive(timeout)? {
+            Note::Run { params, .. } => params,
+            Note::Quit => return Ok(()),
+            _ => return Err(not_a_peer("it asked for no test")),
+        };
+        print_description(&params)?;
+        let peer = Peer::new(Some(control), Role::Server);
+        Run { params: &params, peer, rank: flags.rank, on_tick: &mut |_| Ok(()) }
+            .execute(config.clone())?;
+        timeout = timeout.max(STALL_TIMEOUT);
+    }
+}
+
+fn run_server(flags: &Flags, config: &Config) -> Result<()> {
+    pin(&flags.cpus).or_else(|error| {
+        if flags.serve_parent {
+            Control::to_parent()?.send(&Note::Failed(error.to_string()))?;
+        }
+        Err(error)
+    })?;
+    let mut control = if flags.serve_parent {
+        Control::to_parent()?
+    } else {
+        Control::accept(flags.port, flags.ipv6, &mut std::io::stdout())?
+    };
+    serve(&mut control, flags, config).map_err(|error| share_failure(&mut control, error))
+}
+
+fn run_client(flags: &Flags, config: Config) -> Result<()> {
+    let params = flags.test.map(|test| flags.params(test)).transpose()?;
+    match &params {
+        Some(params) => params.check()?,
+        None if flags.pair => {}
+        None => return Err(error!(InvalidParam, "give a test with -t; -h lists them")),
+    }
+    // A transport that stays inside one process has no use for a peer.
+    let alone = flags.loopback || (flags.pair && flags.transport.as_deref() == Some("self"));
+    let mut client = Client { flags, config, control: None };
+    let mut cpus = &flags.cpus[..];
+    if let Some(server) = &flags.server {
+        client.control = Some(Control::connect(server, flags.port, flags.ipv6)?);
+    } else if flags.pair {
+        client.restart_peer()?;
+        cpus = &cpus[..cpus.len().saturating_sub(1).max(cpus.len().min(1))];
+    }
+    pin(cpus)?;
+
+    if let Some(params) = &params {
+        if flags.server.is_none() && !flags.csv && !flags.json {
+            print_description(params)?;
+        }
+        let mut report = Report::new(flags, params);
+        let figures = client.run(params, alone, &mut |meter| report.tick(meter))?;
+        report.finish(figures)?;
+    } else {
+        survey::run(&mut client)?;
+    }
+    client.control.map_or(Ok(()), |mut control| control.send(&Note::Quit))
+}
+
+fn run(flags: &Flags) -> Result<()> {
+    let mut config = Config::from_env()?;
+    if flags.pair || flags.serve_parent {
+        config.uct.net_devices = NameList::Only(vec!["lo".into()]);
+    }
+    if flags.server.is_some() || flags.pair || flags.loopback {
+        run_client(flags, config)
+    } else {
+        run_server(flags, &config)
+    }
+}
+
+fn main() -> ExitCode {
+    let flags = Flags::parse();
+    let Err(error) = run(&flags) else { return ExitCode::SUCCESS };
+    // A parent reports its peer's failure itself.
+    if !flags.serve_parent {
+        let _ = writeln!(std::io::stderr(), "uct_perftest: {error}");
+    }
+    ExitCode::FAILURE
+}

@@ -1,0 +1,165 @@
+//! The handles of operations in progress.
+
+use std::fmt;
+use std::time::Duration;
+
+use ucs::{Error, Result, Status};
+
+use super::slot::Handle;
+use super::{RecvBuffer, SendBuffer};
+use crate::TagInfo;
+
+/// A send, and the buffer that it owns.
+///
+/// Dropping it lets the send carry on as the worker makes progress, and drops the buffer after
+/// that. Forgetting it does the same but leaks.
+#[must_use = "a send is not known to have left this process until it is complete"]
+pub struct SendRequest<B: SendBuffer>(pub(super) SendState<B>);
+
+pub(super) enum SendState<B: 'static> {
+    /// It went at once, and needed no slot.
+    Sent(B),
+    Started(Handle<B>),
+}
+
+impl<B: SendBuffer> SendRequest<B> {
+    /// Whether [`wait`](Self::wait) would return at once. Makes no progress.
+    #[inline]
+    pub fn is_complete(&self) -> bool {
+        match &self.0 {
+            SendState::Sent(_) => true,
+            SendState::Started(handle) => handle.is_finished(),
+        }
+    }
+
+    /// Makes progress until the send is complete or `timeout` has passed, and says which.
+    pub fn wait_for(&self, timeout: Duration) -> bool {
+        match &self.0 {
+            SendState::Sent(_) => true,
+            SendState::Started(handle) => {
+                handle.worker().progress_for(timeout, || handle.is_finished())
+            }
+        }
+    }
+
+    /// Makes progress until the send is complete, and gives back the buffer.
+    ///
+    /// Success means that the message needs nothing more of this process. Only for a synchronous
+    /// send does it mean that the peer has received it.
+    #[inline]
+    pub fn wait(self) -> (Result<()>, B) {
+        match self.0 {
+            SendState::Sent(buffer) => (Ok(()), buffer),
+            SendState::Started(handle) => {
+                let (result, _, buffer) = handle.wait();
+                (result, buffer)
+            }
+        }
+    }
+}
+
+/// A receive, and the buffer that it owns.
+///
+/// Dropping it cancels it if no message has matched it. If one has, that message is lost: use
+/// [`cancel`](Self::cancel) and then [`wait`](Self::wait) where that matters. Forgetting it leaks
+/// the buffer, and the receive stays posted.
+#[must_use = "dropping a receive cancels it"]
+pub struct RecvRequest<B: RecvBuffer>(pub(super) Handle<B>);
+
+impl<B: RecvBuffer> RecvRequest<B> {
+    /// Whether [`wait`](Self::wait) would return at once. Makes no progress.
+    #[inline]
+    pub fn is_complete(&self) -> bool {
+        self.0.is_finished()
+    }
+
+    /// Makes progress until the receive is complete or `timeout` has passed, and says which.
+    pub fn wait_for(&self, timeout: Duration) -> bool {
+        self.0.worker().progress_for(timeout, || self.0.is_finished())
+    }
+
+    /// Completes the receive as [`Canceled`](RecvError::Canceled) if no message has matched it,
+    /// and says whether it did.
+    pub fn cancel(&self) -> bool {
+        self.0.cancel()
+    }
+
+    /// Makes progress until the receive is complete, and gives back the buffer.
+    ///
+    /// An unmatched receive belongs to no peer, so no peer's death ends this wait.
+    #[inline]
+    pub fn wait(self) -> (Result<TagInfo, RecvError>, B) {
+        let (result, info, mut buffer) = self.0.wait();
+        let result = RecvError::outcome(result, info);
+        if result.is_ok() {
+            // SAFETY: a receive succeeds only when the whole message is in its buffer.
+            #[allow(unsafe_code)]
+            unsafe {
+                buffer.filled(info.len);
+            }
+        }
+        (result, buffer)
+    }
+}
+
+/// Why a receive did not deliver a message.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum RecvError {
+    /// The message was longer than the buffer, and is gone. Its send succeeds all the same.
+    Truncated(TagInfo),
+    /// It was canceled, or its worker was dropped.
+    Canceled,
+    /// It matched a message whose sender failed before all of it had come.
+    Failed(Error),
+}
+
+impl RecvError {
+    #[inline]
+    pub(super) fn outcome(result: Result<()>, info: TagInfo) -> Result<TagInfo, Self> {
+        result.map(|()| info).map_err(|error| match error.status() {
+            Status::Truncated => Self::Truncated(info),
+            Status::Canceled => Self::Canceled,
+            _ => Self::Failed(error),
+        })
+    }
+}
+
+impl fmt::Display for RecvError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Truncated(TagInfo { tag, len }) => {
+                write!(
+                    f,
+                    "the message with tag {tag:#x} has {len} bytes, more than the buffer holds"
+                )
+            }
+            Self::Canceled => f.write_str("the receive was canceled"),
+            Self::Failed(error) => error.fmt(f),
+        }
+    }
+}
+
+impl std::error::Error for RecvError {}
+
+impl From<RecvError> for Error {
+    fn from(error: RecvError) -> Self {
+        match error {
+            RecvError::Truncated(_) => Self::new(Status::Truncated, error.to_string()),
+            RecvError::Canceled => Self::new(Status::Canceled, error.to_string()),
+            RecvError::Failed(error) => error,
+        }
+    }
+}
+
+impl<B: SendBuffer> fmt::Debug for SendRequest<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SendRequest").field("complete", &self.is_complete()).finish()
+    }
+}
+
+impl<B: RecvBuffer> fmt::Debug for RecvRequest<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RecvRequest").field("complete", &self.is_complete()).finish()
+    }
+}

@@ -1,0 +1,194 @@
+//! The memory of a Rust request: the engine's part, then the buffer that it owns.
+//!
+//! The buffer is in the worker's pool and not in the user's handle, so forgetting the handle
+//! only leaks, and moving it moves nothing that the engine points to.
+#![allow(unsafe_code)]
+
+use std::marker::PhantomData;
+use std::mem::{ManuallyDrop, MaybeUninit};
+use std::ptr::NonNull;
+use std::rc::Rc;
+
+use ucs::Error;
+
+use super::worker::Shared;
+use crate::TagInfo;
+use crate::engine::{Active, Callback, Datatype, Request};
+
+/// Holds a buffer's handle. A larger one, such as a long array, is boxed.
+#[repr(C, align(16))]
+struct Storage(MaybeUninit<[u8; 64]>);
+
+#[repr(C)]
+pub(super) struct Slot {
+    request: Request,
+    storage: Storage,
+}
+
+const fn fits_inline<B>() -> bool {
+    size_of::<B>() <= size_of::<Storage>() && align_of::<B>() <= align_of::<Storage>()
+}
+
+#[inline(always)]
+fn storage_of<T>(slot: NonNull<Slot>) -> *mut T {
+    slot.as_ptr().wrapping_byte_add(std::mem::offset_of!(Slot, storage)).cast()
+}
+
+/// Takes the buffer out of a slot, and returns the slot to its pool.
+///
+/// # Safety
+/// The slot is `worker`'s and holds a `B`, and neither the engine nor a handle will use it again.
+#[inline(always)]
+unsafe fn vacate<B>(worker: &Shared, slot: NonNull<Slot>) -> B {
+    // SAFETY: `Handle::start` wrote it this way, and the caller says that it is still there.
+    let buffer = unsafe {
+        if fits_inline::<B>() {
+            storage_of::<B>(slot).read()
+        } else {
+            *Box::from_raw(storage_of::<*mut B>(slot).read())
+        }
+    };
+    // SAFETY: the slot came from this pool and is now unused.
+    unsafe { worker.pool.borrow_mut().put_back(slot.cast()) };
+    buffer
+}
+
+/// The callback of a request whose handle was dropped.
+unsafe fn discard<B>(request: NonNull<Request>, worker: *const ()) {
+    // SAFETY: the request has finished and heads a slot that holds a `B`. Only its worker calls
+    // this, so that is alive.
+    unsafe {
+        drop(request.as_ref().take_outcome());
+        drop(vacate::<B>(&*worker.cast(), request.cast()));
+    }
+}
+
+/// Frees a slot whose request never started, because the user's code panicked.
+struct Unstarted<'a, B>(&'a Shared, NonNull<Slot>, PhantomData<B>);
+
+impl<B> Drop for Unstarted<'_, B> {
+    fn drop(&mut self) {
+        // SAFETY: the slot holds a `B`, and nothing else knows of it.
+        drop(unsafe { vacate::<B>(self.0, self.1) });
+    }
+}
+
+/// The user's side of a request that owns a `B`.
+pub(super) struct Handle<B: 'static> {
+    slot: NonNull<Slot>,
+    worker: Rc<Shared>,
+    buffer: PhantomData<B>,
+}
+
+impl<B> Handle<B> {
+    /// Moves `buffer` to where it will stay, and builds a request on the memory that `describe`
+    /// finds in it. The caller gives the request to the engine.
+    #[inline(always)]
+    pub(super) fn start(
+        worker: &Rc<Shared>,
+        tag: u64,
+        buffer: B,
+        describe: unsafe fn(&mut B) -> Datatype,
+    ) -> (Self, Active) {
+        let slot = worker.pool.borrow_mut().take().cast::<Slot>();
+        // SAFETY: the slot is ours, and its storage has the size and alignment of what it gets.
+        let place = unsafe {
+            if fits_inline::<B>() {
+                storage_of::<B>(slot).write(buffer);
+                storage_of::<B>(slot)
+            } else {
+                let boxed = Box::into_raw(Box::new(buffer));
+                storage_of::<*mut B>(slot).write(boxed);
+                boxed
+            }
+        };
+        let guard = Unstarted::<B>(worker, slot, PhantomData);
+        // SAFETY: the buffer is not touched again until the request has finished.
+        let data = unsafe { describe(&mut *place) };
+        std::mem::forget(guard);
+        // SAFETY: the slot is vacated only after that, and the pool leaks a slot that never is.
+        let request = unsafe { Request::start(slot.cast(), tag, data) };
+        (Self { slot, worker: worker.clone(), buffer: PhantomData }, request)
+    }
+
+    #[inline(always)]
+    fn request(&self) -> &Request {
+        // SAFETY: the slot begins with a request for as long as it has a handle.
+        unsafe { self.slot.cast().as_ref() }
+    }
+
+    #[inline(always)]
+    pub(super) fn worker(&self) -> &Shared {
+        &self.worker
+    }
+
+    #[inline(always)]
+    pub(super) fn is_finished(&self) -> bool {
+        self.request().is_finished()
+    }
+
+    /// Cancels the request if it is an unmatched receive, and says whether it was.
+    pub(super) fn cancel(&self) -> bool {
+        let mut engine = self.worker.engine.borrow_mut();
+        // SAFETY: we hold the engine, so it is in no other call.
+        let posted = unsafe { self.request().posted_as() };
+        posted.map(|posted| engine.tag_cancel(posted)).is_some()
+    }
+
+    /// Makes progress until the request has finished, and takes it apart.
+    #[inline(always)]
+    pub(super) fn wait(self) -> (Result<(), Error>, TagInfo, B) {
+        self.worker.progress_until(None, || self.is_finished());
+        let this = ManuallyDrop::new(self);
+        // SAFETY: the request has finished and has no callback. `this` is not dropped, so its
+        // fields are taken once.
+        unsafe {
+            let (result, tag, len) = this.request().take_outcome();
+            let worker = std::ptr::read(&this.worker);
+            (result, TagInfo { tag, len }, vacate(&worker, this.slot))
+        }
+    }
+}
+
+impl<B> Drop for Handle<B> {
+    fn drop(&mut self) {
+        let worker = Rc::as_ptr(&self.worker).cast();
+        if self.is_finished() || self.cancel() {
+            // SAFETY: it has finished, has no callback, and this was its handle.
+            unsafe { discard::<B>(self.slot.cast(), worker) };
+        } else {
+            self.request().set_callback(Callback { function: discard::<B>, argument: worker });
+        }
+    }
+}
+
+/// Runs a request on borrowed memory to its end, even if the user's code unwinds meanwhile.
+///
+/// # Safety
+/// `memory` is valid for the request that `submit` starts, until this returns.
+pub(super) unsafe fn run_borrowed(
+    worker: &Rc<Shared>,
+    tag: u64,
+    memory: uct::IoVec,
+    submit: impl FnOnce(Active),
+) -> (Result<(), Error>, TagInfo) {
+    struct Drain<'a>(&'a Handle<uct::IoVec>);
+
+    impl Drop for Drain<'_> {
+        fn drop(&mut self) {
+            if !self.0.is_finished() && !self.0.cancel() {
+                self.0.worker.progress_until(None, || self.0.is_finished());
+            }
+        }
+    }
+
+    // SAFETY: the request finishes before this function is left, by `Drain` if need be.
+    let (handle, request) =
+        Handle::start(worker, tag, memory, |m| unsafe { Datatype::contiguous(*m) });
+    let drain = Drain(&handle);
+    submit(request);
+    worker.progress_until(None, || handle.is_finished());
+    drop(drain);
+    let (result, info, _) = handle.wait();
+    (result, info)
+}

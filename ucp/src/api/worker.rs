@@ -1,0 +1,220 @@
+//! One thread's communication state, and the calls that belong to no one peer.
+
+use std::cell::RefCell;
+use std::fmt;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use ucs::Result;
+use ucs::pool::Pool;
+use ucs::slab::Key;
+use uct::Started;
+
+use super::slot::{Handle, Slot, run_borrowed};
+use super::{Endpoint, RecvBuffer, RecvError, RecvRequest};
+use crate::engine::Engine;
+use crate::{Address, Context, TagInfo};
+
+/// Idle progress calls between two looks at a wait's deadline.
+const CALLS_PER_CLOCK: u32 = 64;
+/// Idle progress calls after which a wait starts to yield the processor, in case the peer needs
+/// it. At about 15 ns a call, a reply that is on its way has come by then.
+const CALLS_BEFORE_YIELD: u32 = 8192;
+
+/// What a worker's handles share. No code of the user's runs while either cell is borrowed.
+pub(super) struct Shared {
+    pub(super) engine: RefCell<Engine>,
+    pub(super) pool: RefCell<Pool>,
+}
+
+impl Shared {
+    /// Runs `call`, and then the callbacks of the requests that it finished.
+    #[inline(always)]
+    pub(super) fn with_engine<T>(&self, call: impl FnOnce(&mut Engine) -> T) -> T {
+        let mut engine = self.engine.borrow_mut();
+        let result = call(&mut engine);
+        let has_callbacks = engine.state.finished.has_callbacks();
+        drop(engine);
+        if has_callbacks {
+            self.run_callbacks();
+        }
+        result
+    }
+
+    #[cold]
+    fn run_callbacks(&self) {
+        let next = || self.engine.borrow_mut().state.finished.next_callback();
+        while let Some(callback) = next() {
+            callback();
+        }
+    }
+
+    #[inline]
+    pub(super) fn send_inline(&self, link: Key, tag: u64, bytes: &[u8]) -> Option<Started> {
+        self.engine.borrow_mut().tag_send_inline(link, tag, bytes)
+    }
+
+    #[inline(never)]
+    fn progress(&self) -> usize {
+        self.with_engine(Engine::progress)
+    }
+
+    /// Returns false if `deadline` came first.
+    #[inline]
+    pub(super) fn progress_until(
+        &self,
+        deadline: Option<Instant>,
+        mut done: impl FnMut() -> bool,
+    ) -> bool {
+        let (mut calls, mut idle) = (0u32, 0u32);
+        while !done() {
+            idle = if self.progress() == 0 { idle.saturating_add(1) } else { 0 };
+            // A busy call may have copied megabytes, so it is followed by a look too.
+            if idle == 0 || calls % CALLS_PER_CLOCK == 0 || idle > CALLS_BEFORE_YIELD {
+                if deadline.is_some_and(|deadline| Instant::now() >= deadline) {
+                    return done();
+                }
+                if idle > CALLS_BEFORE_YIELD {
+                    std::thread::yield_now();
+                }
+            }
+            calls = calls.wrapping_add(1);
+        }
+        true
+    }
+
+    pub(super) fn progress_for(&self, timeout: Duration, mut done: impl FnMut() -> bool) -> bool {
+        done() || self.progress_until(Instant::now().checked_add(timeout), done)
+    }
+}
+
+/// Sends, receives and makes progress for one thread.
+///
+/// Dropping it closes its connections and cancels its requests, whose handles stay valid. Sends
+/// that were complete still arrive.
+pub struct Worker {
+    shared: Rc<Shared>,
+    address: Address,
+}
+
+impl Worker {
+    pub(crate) fn new(context: &Context) -> Result<Self> {
+        let engine = Engine::new(context)?;
+        let address = Address::of(&engine.interfaces);
+        let pool = RefCell::new(Pool::new(size_of::<Slot>()));
+        Ok(Self { shared: Rc::new(Shared { engine: RefCell::new(engine), pool }), address })
+    }
+
+    /// What peers need to connect to this worker.
+    pub fn address(&self) -> &Address {
+        &self.address
+    }
+
+    /// Makes an endpoint to the worker at `address`, which may be this one. It does not wait for
+    /// the peer, and the endpoint can be used at once.
+    ///
+    /// Fails, with the reason for each transport, if none can reach the peer. A failure that
+    /// takes time to show fails the endpoint instead.
+    pub fn connect(&self, address: &Address) -> Result<Endpoint> {
+        let link = self.shared.with_engine(|engine| engine.connect(address))?;
+        Ok(Endpoint { worker: self.shared.clone(), link })
+    }
+
+    /// Moves every transfer on as far as it can without waiting. Returns 0 if there was nothing
+    /// to do.
+    #[inline]
+    pub fn progress(&self) -> usize {
+        self.shared.progress()
+    }
+
+    /// Receives the earliest message, from any peer, whose tag equals `tag` in the bits that are
+    /// set in `mask`.
+    #[inline]
+    pub fn tag_recv<B: RecvBuffer>(&self, tag: u64, mask: u64, buffer: B) -> RecvRequest<B> {
+        let (handle, receive) = Handle::start(&self.shared, tag, buffer, B::sink);
+        self.shared.with_engine(|engine| engine.tag_recv(mask, receive));
+        RecvRequest(handle)
+    }
+
+    /// Receives into borrowed bytes, and makes progress until a message has come, however long
+    /// that is.
+    pub fn tag_recv_blocking(
+        &self,
+        tag: u64,
+        mask: u64,
+        bytes: &mut [u8],
+    ) -> Result<TagInfo, RecvError> {
+        let submit = |receive| self.shared.with_engine(|engine| engine.tag_recv(mask, receive));
+        // SAFETY: `bytes` is borrowed mutably for the whole call.
+        #[allow(unsafe_code)]
+        let (result, info) = unsafe { run_borrowed(&self.shared, tag, bytes.into(), submit) };
+        RecvError::outcome(result, info)
+    }
+
+    /// The message that [`tag_recv`](Self::tag_recv) would match now. Makes no progress.
+    pub fn tag_probe(&self, tag: u64, mask: u64) -> Option<TagInfo> {
+        self.shared.engine.borrow().tag_probe(tag, mask)
+    }
+
+    /// Like [`tag_probe`](Self::tag_probe), but takes the message, so that no other receive can
+    /// match it.
+    pub fn tag_claim(&self, tag: u64, mask: u64) -> Option<Message> {
+        let (arrival, info) = self.shared.engine.borrow_mut().tag_claim(tag, mask)?;
+        Some(Message { worker: self.shared.clone(), arrival: Some(arrival), info })
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        self.shared.with_engine(Engine::shut_down);
+    }
+}
+
+impl fmt::Debug for Worker {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Worker").field(&self.address).finish()
+    }
+}
+
+/// A message that [`Worker::tag_claim`] took. Dropping it discards the message, and lets its
+/// send complete.
+#[must_use = "dropping a claimed message discards it"]
+pub struct Message {
+    worker: Rc<Shared>,
+    /// `None` once a receive has it.
+    arrival: Option<Key>,
+    info: TagInfo,
+}
+
+impl Message {
+    /// Its tag and length.
+    pub fn info(&self) -> TagInfo {
+        self.info
+    }
+
+    /// Receives it.
+    pub fn recv<B: RecvBuffer>(mut self, buffer: B) -> RecvRequest<B> {
+        self.start(buffer)
+    }
+
+    fn start<B: RecvBuffer>(&mut self, buffer: B) -> RecvRequest<B> {
+        let (handle, receive) = Handle::start(&self.worker, self.info.tag, buffer, B::sink);
+        let arrival = self.arrival.take().expect("a message is received once");
+        self.worker.with_engine(|engine| engine.tag_recv_claimed(arrival, receive));
+        RecvRequest(handle)
+    }
+}
+
+impl Drop for Message {
+    fn drop(&mut self) {
+        if self.arrival.is_some() {
+            drop(self.start([0; 0]));
+        }
+    }
+}
+
+impl fmt::Debug for Message {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Message").field(&self.info).finish()
+    }
+}
