@@ -52,7 +52,7 @@ pub use ucs::{Error, Result, Status};
 #[doc(hidden)]
 pub mod internals {
     pub use crate::address::FORMAT as ADDRESS_FORMAT;
-    pub use crate::tag::matcher::{Matcher, PostedId};
+    pub use crate::tag::matcher::Matcher;
     pub mod wire {
         pub use crate::wire::*;
     }

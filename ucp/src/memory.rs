@@ -50,7 +50,8 @@ impl Allocator {
                 let range = memory.base.addr()..memory.base.addr() + len;
                 // Live allocations cannot overlap.
                 self.change(|keys| drop(keys.insert(range, key.into())));
-                return Ok(Memory(Backing::Mappable { allocation, allocator: self.clone() }));
+                let backing = Backing::Mappable { allocation, allocator: self.clone() };
+                return Ok(Memory { bytes: memory, _backing: Box::new(backing) });
             }
             Some(Err(error)) => log!(Diag, "using ordinary memory: {error}"),
             None => {}
@@ -60,7 +61,8 @@ impl Allocator {
             .try_reserve_exact(len)
             .map_err(|_| error!(NoMemory, "cannot allocate {len} bytes"))?;
         bytes.resize(len, 0);
-        Ok(Memory(Backing::Heap(bytes)))
+        let memory = IoVec { base: bytes.as_mut_ptr(), len };
+        Ok(Memory { bytes: memory, _backing: Box::new(Backing::Heap { _bytes: bytes }) })
     }
 }
 
@@ -85,7 +87,7 @@ impl KeyCache {
 
 enum Backing {
     Mappable { allocation: Allocation, allocator: Arc<Allocator> },
-    Heap(Vec<u8>),
+    Heap { _bytes: Vec<u8> },
 }
 
 /// Bytes from [`Context::allocate`](crate::Context::allocate).
@@ -93,7 +95,11 @@ enum Backing {
 /// A peer on this host maps them once, and then receives each large message from them with one
 /// copy and no system call. Each takes a file descriptor, so prefer a few large ones, and send
 /// [`Slice`](crate::Slice)s of them. Without shared memory or descriptors they are ordinary bytes.
-pub struct Memory(Backing);
+pub struct Memory {
+    /// Where the backing's bytes are. Requests move this struct about, so it is kept small.
+    bytes: IoVec,
+    _backing: Box<Backing>,
+}
 
 #[allow(unsafe_code)]
 impl Deref for Memory {
@@ -101,14 +107,8 @@ impl Deref for Memory {
 
     #[inline]
     fn deref(&self) -> &[u8] {
-        match &self.0 {
-            Backing::Heap(bytes) => bytes,
-            Backing::Mappable { allocation, .. } => {
-                let IoVec { base, len } = allocation.region().memory();
-                // SAFETY: we own the allocation, and its key gives peers no right to write.
-                unsafe { std::slice::from_raw_parts(base, len) }
-            }
-        }
+        // SAFETY: we own the bytes, and no key gives peers the right to write them.
+        unsafe { std::slice::from_raw_parts(self.bytes.base, self.bytes.len) }
     }
 }
 
@@ -116,15 +116,9 @@ impl Deref for Memory {
 impl DerefMut for Memory {
     #[inline]
     fn deref_mut(&mut self) -> &mut [u8] {
-        match &mut self.0 {
-            Backing::Heap(bytes) => bytes,
-            Backing::Mappable { allocation, .. } => {
-                let IoVec { base, len } = allocation.region().memory();
-                // SAFETY: as for `deref`. Peers read through mappings of their own, and use what
-                // they read only if the send that borrows the bytes was still in progress.
-                unsafe { std::slice::from_raw_parts_mut(base, len) }
-            }
-        }
+        // SAFETY: as for `deref`. Peers read through mappings of their own, and use what they
+        // read only if the send that owns the bytes was still in progress.
+        unsafe { std::slice::from_raw_parts_mut(self.bytes.base, self.bytes.len) }
     }
 }
 
@@ -142,9 +136,9 @@ impl AsMut<[u8]> for Memory {
     }
 }
 
-impl Drop for Memory {
+impl Drop for Backing {
     fn drop(&mut self) {
-        if let Backing::Mappable { allocation, allocator } = &self.0 {
+        if let Self::Mappable { allocation, allocator } = self {
             allocator.change(|keys| drop(keys.remove(allocation.region().memory().base.addr())));
         }
     }

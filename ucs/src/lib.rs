@@ -2,6 +2,7 @@
 
 pub mod codec;
 pub mod config;
+pub mod copy;
 pub mod cost;
 pub mod envelope;
 mod error;

@@ -2,20 +2,23 @@
 #![allow(unsafe_code)]
 
 use std::alloc::{self, Layout};
+use std::cell::{Cell, RefCell};
 use std::ptr::NonNull;
 
 const CACHE_LINE: usize = 64;
 const SLOTS_PER_CHUNK: usize = 128;
 
+type Next = Option<NonNull<u8>>;
+
 /// Uninitialised, cache-line aligned slots whose size is chosen at run time.
 ///
-/// The pool never reads or writes a slot, so what is left in one survives its reuse. The slot
-/// returned last is handed out first, while it is still in the cache.
+/// A free slot's first word links it to the next. What is left in the rest survives its reuse.
+/// The slot returned last is handed out first, while it is still in the cache.
 #[derive(Debug)]
 pub struct Pool {
+    free: Cell<Next>,
+    chunks: RefCell<Vec<NonNull<u8>>>,
     chunk_layout: Layout,
-    chunks: Vec<NonNull<u8>>,
-    free: Vec<NonNull<u8>>,
 }
 
 impl Pool {
@@ -28,48 +31,51 @@ impl Pool {
             .and_then(|stride| stride.checked_mul(SLOTS_PER_CHUNK))
             .and_then(|bytes| Layout::from_size_align(bytes, CACHE_LINE).ok())
             .expect("the slot size is absurd");
-        Self { chunk_layout, chunks: Vec::new(), free: Vec::new() }
+        Self { free: Cell::new(None), chunks: RefCell::default(), chunk_layout }
     }
 
-    /// A slot, valid until it is put back or the pool is dropped.
-    #[inline]
-    pub fn take(&mut self) -> NonNull<u8> {
-        self.free.pop().unwrap_or_else(|| self.grow())
+    /// A slot, valid until it is put back.
+    #[inline(always)]
+    pub fn take(&self) -> NonNull<u8> {
+        let slot = self.free.get().unwrap_or_else(|| self.grow());
+        // SAFETY: `put_back` wrote the link of every free slot.
+        self.free.set(unsafe { slot.cast::<Next>().read() });
+        slot
     }
 
     /// Makes `slot` available again.
     ///
     /// # Safety
     /// `slot` came from [`take`](Self::take) on this pool, and is no longer used.
-    #[inline]
-    pub unsafe fn put_back(&mut self, slot: NonNull<u8>) {
-        self.free.push(slot);
-    }
-
-    /// The number of slots taken and not put back.
-    pub fn in_use(&self) -> usize {
-        self.chunks.len() * SLOTS_PER_CHUNK - self.free.len()
+    #[inline(always)]
+    pub unsafe fn put_back(&self, slot: NonNull<u8>) {
+        // SAFETY: the slot is ours again, aligned, and larger than a pointer.
+        unsafe { slot.cast::<Next>().write(self.free.replace(Some(slot))) };
     }
 
     #[cold]
-    fn grow(&mut self) -> NonNull<u8> {
+    fn grow(&self) -> NonNull<u8> {
         // SAFETY: the layout's size is not zero.
         let chunk = NonNull::new(unsafe { alloc::alloc(self.chunk_layout) })
             .unwrap_or_else(|| alloc::handle_alloc_error(self.chunk_layout));
-        self.chunks.push(chunk);
-        self.free.reserve(self.chunks.len() * SLOTS_PER_CHUNK);
+        self.chunks.borrow_mut().push(chunk);
         let stride = self.chunk_layout.size() / SLOTS_PER_CHUNK;
-        // SAFETY: every offset lies inside the chunk.
-        self.free.extend((1..SLOTS_PER_CHUNK).rev().map(|i| unsafe { chunk.add(i * stride) }));
+        for index in (0..SLOTS_PER_CHUNK).rev() {
+            // SAFETY: each is an unused slot inside the chunk.
+            unsafe { self.put_back(chunk.add(index * stride)) };
+        }
         chunk
     }
 }
 
 impl Drop for Pool {
     fn drop(&mut self) {
+        // SAFETY: as in `take`.
+        let next = |slot: &NonNull<u8>| unsafe { slot.cast::<Next>().read() };
+        let (free, chunks) = (std::iter::successors(self.free.get(), next), self.chunks.get_mut());
         // A slot still in use may hold a buffer that was promised to stay put, so it leaks.
-        if self.in_use() == 0 {
-            for chunk in &self.chunks {
+        if free.count() == chunks.len() * SLOTS_PER_CHUNK {
+            for chunk in chunks {
                 // SAFETY: `grow` allocated the chunk with this layout, and no slot is in use.
                 unsafe { alloc::dealloc(chunk.as_ptr(), self.chunk_layout) };
             }

@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use ucs::slab::Key;
 use ucs::{Error, Result};
-use uct::Started;
+use uct::{Started, Ticket};
 
 use super::request::SendState;
 use super::slot::{Handle, run_borrowed};
@@ -26,19 +26,13 @@ impl Endpoint {
     ///
     /// A short message completes without the peer's help. A long one completes only after a
     /// receive has matched it.
-    #[inline]
+    #[inline(always)]
     pub fn tag_send<B: SendBuffer>(&self, tag: u64, buffer: B) -> SendRequest<B> {
         let inline =
             buffer.contiguous().and_then(|bytes| self.worker.send_inline(self.link, tag, bytes));
         SendRequest(match inline {
             Some(Started::Done) => SendState::Sent(buffer),
-            Some(Started::Pending(ticket)) => {
-                // The bytes are copied, and no code of the user's may run and make progress
-                // before the ticket is waited for.
-                let (handle, send) = Handle::start(&self.worker, tag, buffer, |_| Datatype::EMPTY);
-                self.worker.with_engine(|engine| engine.await_ticket(self.link, ticket, send));
-                SendState::Started(handle)
-            }
+            Some(Started::Pending(ticket)) => self.await_ticket(ticket, buffer),
             None => self.start_send(tag, false, buffer),
         })
     }
@@ -55,6 +49,15 @@ impl Endpoint {
         // SAFETY: `bytes` is borrowed for the whole call, and a send only reads.
         #[allow(unsafe_code)]
         unsafe { run_borrowed(&self.worker, tag, bytes.into(), submit) }.0
+    }
+
+    #[inline(never)]
+    fn await_ticket<B: SendBuffer>(&self, ticket: Ticket, buffer: B) -> SendState<B> {
+        // The bytes are copied, and no code of the user's may run and make progress before the
+        // ticket is waited for.
+        let (handle, send) = Handle::start(&self.worker, 0, buffer, |_| Datatype::EMPTY);
+        self.worker.with_engine(|engine| engine.await_ticket(self.link, ticket, send));
+        SendState::Started(handle)
     }
 
     #[inline(never)]

@@ -36,9 +36,7 @@ impl<B: SendBuffer> SendRequest<B> {
     pub fn wait_for(&self, timeout: Duration) -> bool {
         match &self.0 {
             SendState::Sent(_) => true,
-            SendState::Started(handle) => {
-                handle.worker().progress_for(timeout, || handle.is_finished())
-            }
+            SendState::Started(handle) => handle.wait_for(timeout),
         }
     }
 
@@ -46,7 +44,7 @@ impl<B: SendBuffer> SendRequest<B> {
     ///
     /// Success means that the message needs nothing more of this process. Only for a synchronous
     /// send does it mean that the peer has received it.
-    #[inline]
+    #[inline(always)]
     pub fn wait(self) -> (Result<()>, B) {
         match self.0 {
             SendState::Sent(buffer) => (Ok(()), buffer),
@@ -75,7 +73,7 @@ impl<B: RecvBuffer> RecvRequest<B> {
 
     /// Makes progress until the receive is complete or `timeout` has passed, and says which.
     pub fn wait_for(&self, timeout: Duration) -> bool {
-        self.0.worker().progress_for(timeout, || self.0.is_finished())
+        self.0.wait_for(timeout)
     }
 
     /// Completes the receive as [`Canceled`](RecvError::Canceled) if no message has matched it,
@@ -87,7 +85,7 @@ impl<B: RecvBuffer> RecvRequest<B> {
     /// Makes progress until the receive is complete, and gives back the buffer.
     ///
     /// An unmatched receive belongs to no peer, so no peer's death ends this wait.
-    #[inline]
+    #[inline(always)]
     pub fn wait(self) -> (Result<TagInfo, RecvError>, B) {
         let (result, info, mut buffer) = self.0.wait();
         let result = RecvError::outcome(result, info);
@@ -115,7 +113,7 @@ pub enum RecvError {
 }
 
 impl RecvError {
-    #[inline]
+    #[inline(always)]
     pub(super) fn outcome(result: Result<()>, info: TagInfo) -> Result<TagInfo, Self> {
         result.map(|()| info).map_err(|error| match error.status() {
             Status::Truncated => Self::Truncated(info),

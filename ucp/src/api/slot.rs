@@ -8,6 +8,7 @@ use std::marker::PhantomData;
 use std::mem::{ManuallyDrop, MaybeUninit};
 use std::ptr::NonNull;
 use std::rc::Rc;
+use std::time::{Duration, Instant};
 
 use ucs::Error;
 
@@ -49,7 +50,7 @@ unsafe fn vacate<B>(worker: &Shared, slot: NonNull<Slot>) -> B {
         }
     };
     // SAFETY: the slot came from this pool and is now unused.
-    unsafe { worker.pool.borrow_mut().put_back(slot.cast()) };
+    unsafe { worker.pool.put_back(slot.cast()) };
     buffer
 }
 
@@ -90,7 +91,7 @@ impl<B> Handle<B> {
         buffer: B,
         describe: unsafe fn(&mut B) -> Datatype,
     ) -> (Self, Active) {
-        let slot = worker.pool.borrow_mut().take().cast::<Slot>();
+        let slot = worker.pool.take().cast::<Slot>();
         // SAFETY: the slot is ours, and its storage has the size and alignment of what it gets.
         let place = unsafe {
             if fits_inline::<B>() {
@@ -117,9 +118,10 @@ impl<B> Handle<B> {
         unsafe { self.slot.cast().as_ref() }
     }
 
-    #[inline(always)]
-    pub(super) fn worker(&self) -> &Shared {
-        &self.worker
+    /// Makes progress until the request has finished or `timeout` has passed, and says which.
+    pub(super) fn wait_for(&self, timeout: Duration) -> bool {
+        self.is_finished()
+            || self.worker.progress_until(Instant::now().checked_add(timeout), self.request())
     }
 
     #[inline(always)]
@@ -131,14 +133,16 @@ impl<B> Handle<B> {
     pub(super) fn cancel(&self) -> bool {
         let mut engine = self.worker.engine.borrow_mut();
         // SAFETY: we hold the engine, so it is in no other call.
-        let posted = unsafe { self.request().posted_as() };
-        posted.map(|posted| engine.tag_cancel(posted)).is_some()
+        let posted = unsafe { self.request().posted_for() };
+        posted.map(|posted| engine.tag_cancel(posted, self.slot.cast())).is_some()
     }
 
     /// Makes progress until the request has finished, and takes it apart.
     #[inline(always)]
     pub(super) fn wait(self) -> (Result<(), Error>, TagInfo, B) {
-        self.worker.progress_until(None, || self.is_finished());
+        if !self.is_finished() {
+            self.worker.progress_until(None, self.request());
+        }
         let this = ManuallyDrop::new(self);
         // SAFETY: the request has finished and has no callback. `this` is not dropped, so its
         // fields are taken once.
@@ -177,7 +181,7 @@ pub(super) unsafe fn run_borrowed(
     impl Drop for Drain<'_> {
         fn drop(&mut self) {
             if !self.0.is_finished() && !self.0.cancel() {
-                self.0.worker.progress_until(None, || self.0.is_finished());
+                self.0.worker.progress_until(None, self.0.request());
             }
         }
     }
@@ -187,7 +191,7 @@ pub(super) unsafe fn run_borrowed(
         Handle::start(worker, tag, memory, |m| unsafe { Datatype::contiguous(*m) });
     let drain = Drain(&handle);
     submit(request);
-    worker.progress_until(None, || handle.is_finished());
+    worker.progress_until(None, handle.request());
     drop(drain);
     let (result, info, _) = handle.wait();
     (result, info)

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::fmt;
 use std::rc::Rc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use ucs::Result;
 use ucs::pool::Pool;
@@ -12,7 +12,7 @@ use uct::Started;
 
 use super::slot::{Handle, Slot, run_borrowed};
 use super::{Endpoint, RecvBuffer, RecvError, RecvRequest};
-use crate::engine::Engine;
+use crate::engine::{Engine, Request};
 use crate::{Address, Context, TagInfo};
 
 /// Idle progress calls between two looks at a wait's deadline.
@@ -21,10 +21,10 @@ const CALLS_PER_CLOCK: u32 = 64;
 /// it. At about 15 ns a call, a reply that is on its way has come by then.
 const CALLS_BEFORE_YIELD: u32 = 8192;
 
-/// What a worker's handles share. No code of the user's runs while either cell is borrowed.
+/// What a worker's handles share. No code of the user's runs while the engine is borrowed.
 pub(super) struct Shared {
     pub(super) engine: RefCell<Engine>,
-    pub(super) pool: RefCell<Pool>,
+    pub(super) pool: Pool,
 }
 
 impl Shared {
@@ -49,7 +49,7 @@ impl Shared {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn send_inline(&self, link: Key, tag: u64, bytes: &[u8]) -> Option<Started> {
         self.engine.borrow_mut().tag_send_inline(link, tag, bytes)
     }
@@ -59,20 +59,16 @@ impl Shared {
         self.with_engine(Engine::progress)
     }
 
-    /// Returns false if `deadline` came first.
-    #[inline]
-    pub(super) fn progress_until(
-        &self,
-        deadline: Option<Instant>,
-        mut done: impl FnMut() -> bool,
-    ) -> bool {
+    /// Makes progress until `request` has finished. Returns false if `deadline` came first.
+    #[inline(never)]
+    pub(super) fn progress_until(&self, deadline: Option<Instant>, request: &Request) -> bool {
         let (mut calls, mut idle) = (0u32, 0u32);
-        while !done() {
+        while !request.is_finished() {
             idle = if self.progress() == 0 { idle.saturating_add(1) } else { 0 };
             // A busy call may have copied megabytes, so it is followed by a look too.
             if idle == 0 || calls % CALLS_PER_CLOCK == 0 || idle > CALLS_BEFORE_YIELD {
                 if deadline.is_some_and(|deadline| Instant::now() >= deadline) {
-                    return done();
+                    return request.is_finished();
                 }
                 if idle > CALLS_BEFORE_YIELD {
                     std::thread::yield_now();
@@ -81,10 +77,6 @@ impl Shared {
             calls = calls.wrapping_add(1);
         }
         true
-    }
-
-    pub(super) fn progress_for(&self, timeout: Duration, mut done: impl FnMut() -> bool) -> bool {
-        done() || self.progress_until(Instant::now().checked_add(timeout), done)
     }
 }
 
@@ -101,7 +93,7 @@ impl Worker {
     pub(crate) fn new(context: &Context) -> Result<Self> {
         let engine = Engine::new(context)?;
         let address = Address::of(&engine.interfaces);
-        let pool = RefCell::new(Pool::new(size_of::<Slot>()));
+        let pool = Pool::new(size_of::<Slot>());
         Ok(Self { shared: Rc::new(Shared { engine: RefCell::new(engine), pool }), address })
     }
 
@@ -129,7 +121,7 @@ impl Worker {
 
     /// Receives the earliest message, from any peer, whose tag equals `tag` in the bits that are
     /// set in `mask`.
-    #[inline]
+    #[inline(always)]
     pub fn tag_recv<B: RecvBuffer>(&self, tag: u64, mask: u64, buffer: B) -> RecvRequest<B> {
         let (handle, receive) = Handle::start(&self.shared, tag, buffer, B::sink);
         self.shared.with_engine(|engine| engine.tag_recv(mask, receive));
@@ -153,7 +145,7 @@ impl Worker {
 
     /// The message that [`tag_recv`](Self::tag_recv) would match now. Makes no progress.
     pub fn tag_probe(&self, tag: u64, mask: u64) -> Option<TagInfo> {
-        self.shared.engine.borrow().tag_probe(tag, mask)
+        self.shared.engine.borrow_mut().tag_probe(tag, mask)
     }
 
     /// Like [`tag_probe`](Self::tag_probe), but takes the message, so that no other receive can

@@ -78,7 +78,7 @@ impl Datatype {
         let mut next = out.as_mut_ptr();
         self.walk(offset, out.len(), |piece| {
             // SAFETY: the piece was promised readable, and all together fit `out`.
-            unsafe { ptr::copy_nonoverlapping(piece.base, next, piece.len) };
+            unsafe { ucs::copy::raw(piece.base, next, piece.len) };
             next = next.wrapping_add(piece.len);
             true
         });
@@ -87,10 +87,21 @@ impl Datatype {
     /// Writes `bytes` to a receive's buffer at `offset`, and drops what does not fit.
     #[inline(always)]
     pub(crate) fn unpack(&mut self, offset: usize, bytes: &[u8]) {
+        match self.layout {
+            Layout::Contiguous(base) if offset <= self.len && bytes.len() <= self.len - offset => {
+                // SAFETY: the range is inside the buffer, which was promised writable.
+                unsafe { ucs::copy::raw(bytes.as_ptr(), base.wrapping_add(offset), bytes.len()) };
+            }
+            _ => self.unpack_piecewise(offset, bytes),
+        }
+    }
+
+    #[inline(never)]
+    fn unpack_piecewise(&mut self, offset: usize, bytes: &[u8]) {
         let mut next = bytes.as_ptr();
         self.walk(offset, bytes.len(), |piece| {
             // SAFETY: the piece was promised writable, and all together are within `bytes`.
-            unsafe { ptr::copy_nonoverlapping(next, piece.base, piece.len) };
+            unsafe { ucs::copy::raw(next, piece.base, piece.len) };
             next = next.wrapping_add(piece.len);
             true
         });

@@ -12,11 +12,12 @@ mod transmit;
 
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Instant;
 
 pub(crate) use datatype::{Datatype, Segments};
 pub(crate) use link::{Landing, Lane, Link};
 pub(crate) use receive::{FollowUp, Violation};
-pub(crate) use request::{Active, Callback, Finished, Operation, Queue, Request, Step};
+pub(crate) use request::{Active, Callback, Finished, Grant, Operation, Queue, Request, Step};
 pub(crate) use transmit::{Outlet, Sent};
 use ucs::config::Value;
 use ucs::slab::{Key, Slab};
@@ -156,13 +157,31 @@ impl Engine {
     #[inline]
     pub(crate) fn progress(&mut self) -> usize {
         if let Some(now) = self.pacer.tick() {
-            self.interfaces.iter_mut().for_each(|interface| interface.service(now));
+            self.service(now);
         }
         let mut count = 0;
         if !self.backlog.is_empty() {
             count += self.resume_backlog();
         }
-        for index in 0..self.interfaces.len() {
+        let mut unfinished = 0u64;
+        for (index, interface) in self.interfaces.iter_mut().enumerate() {
+            let needs_polling = interface.skim(|_, id, data| {
+                let taken = self.state.take_eager(id, data);
+                count += usize::from(taken);
+                taken
+            });
+            if needs_polling {
+                unfinished |= 1 << (index % 64);
+            }
+        }
+        if unfinished != 0 { count + self.poll(unfinished) } else { count }
+    }
+
+    /// Polls the interfaces whose index, modulo 64, is a bit of `chosen`.
+    #[inline(never)]
+    fn poll(&mut self, chosen: u64) -> usize {
+        let mut count = 0;
+        for index in (0..self.interfaces.len()).filter(|index| chosen >> (index % 64) & 1 != 0) {
             while let Some(event) = self.interfaces[index].poll() {
                 count += 1;
                 if let Some((link, follow_up)) = self.state.handle(index, event) {
@@ -171,5 +190,10 @@ impl Engine {
             }
         }
         count
+    }
+
+    #[inline(never)]
+    fn service(&mut self, now: Instant) {
+        self.interfaces.iter_mut().for_each(|interface| interface.service(now));
     }
 }

@@ -3,6 +3,7 @@
 //! An event borrows its interface, so a handler cannot send. It returns a [`FollowUp`] instead,
 //! which is carried out before the next event.
 
+use ucs::codec::Field;
 use ucs::slab::Key;
 use ucs::{Error, error};
 use uct::{Event, Ticket};
@@ -38,16 +39,19 @@ pub(crate) enum FollowUp {
 }
 
 impl State {
+    /// Handles the message if it is a whole eager one: the common case, which needs no link.
+    #[inline(always)]
+    pub(super) fn take_eager(&mut self, id: u8, mut data: &[u8]) -> bool {
+        let header = if id == Eager::ID { Eager::take(&mut data) } else { None };
+        header.map(|Eager { tag }| self.on_eager(tag, data)).is_some()
+    }
+
     #[inline(always)]
     pub(super) fn handle(&mut self, interface: usize, event: Event<'_>) -> Option<(Key, FollowUp)> {
-        // The common case needs no link.
-        if let Event::Message { id: Eager::ID, data, .. } = event
-            && let Some((Frame::Eager(Eager { tag }), payload)) = Frame::parse(Eager::ID, data)
-        {
-            self.on_eager(tag, payload);
-            return None;
+        match event {
+            Event::Message { id, data, .. } if self.take_eager(id, data) => None,
+            event => self.handle_on_link(interface, event),
         }
-        self.handle_on_link(interface, event)
     }
 
     #[inline(never)]

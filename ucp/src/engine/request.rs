@@ -16,20 +16,20 @@ use uct::{Region, RemoteKey, Ticket};
 
 use super::Datatype;
 use crate::protocol::Protocol;
-use crate::tag::matcher::PostedId;
 
 /// With the failures of [`Status`], the values of `ucs_status_t`.
 const OK: i8 = 0;
 const IN_PROGRESS: i8 = 1;
 
 /// What a request does or waits for next.
+#[derive(Clone, Copy)]
 pub(crate) enum Step {
     /// A receive waits for a message to match it.
-    Posted(PostedId),
+    Posted { mask: u64 },
     /// A receive waits for the rest of an eager message, or has not started.
     Receive,
     /// A receive reads from the sender's memory.
-    Get { key: Rc<RemoteKey>, address: u64 },
+    Get { address: u64 },
     /// A receive is to ask for its payload.
     Pull,
     /// A receive waits for the payload that it asked for.
@@ -42,11 +42,16 @@ pub(crate) enum Step {
     EagerSync,
     /// A send is to be announced.
     Announce(Protocol),
-    /// A send waits for an acknowledgement, or for a pull if it was announced. The receiver may
-    /// be reading from the region.
-    AwaitReceiver { announced: bool, _region: Option<Region> },
+    /// A send waits for an acknowledgement, or for a pull if it was announced.
+    AwaitReceiver { announced: bool },
     /// A send streams its first `len` bytes.
     Stream { len: usize },
+}
+
+/// Access to the sender's memory, for the length of a rendezvous.
+pub(crate) enum Grant {
+    Given { _region: Region },
+    Taken(Rc<RemoteKey>),
 }
 
 /// A request's working state.
@@ -62,6 +67,7 @@ pub(crate) struct Operation {
     pub(crate) remote: u64,
     /// The last of its transport operations that was left pending.
     pub(crate) ticket: Ticket,
+    pub(crate) grant: Option<Grant>,
     next: Option<NonNull<Request>>,
     cause: Option<Error>,
 }
@@ -105,6 +111,7 @@ impl Request {
             offset: 0,
             remote: 0,
             ticket: Ticket(0),
+            grant: None,
             next: None,
             cause: None,
         };
@@ -116,7 +123,7 @@ impl Request {
 
     #[inline(always)]
     pub(crate) fn is_finished(&self) -> bool {
-        // Pairs with the store in `Finished::add`.
+        // Pairs with the store in `Finished::publish`.
         self.status.load(Ordering::Acquire) != IN_PROGRESS
     }
 
@@ -125,14 +132,15 @@ impl Request {
         self.callback.set(Some(callback));
     }
 
-    /// Where an unmatched receive is posted.
+    /// The tag and mask of an unmatched receive.
     ///
     /// # Safety
     /// The engine is not in the middle of a call.
-    pub(crate) unsafe fn posted_as(&self) -> Option<PostedId> {
+    pub(crate) unsafe fn posted_for(&self) -> Option<(u64, u64)> {
         // SAFETY: the request's `Active`, if it has one, is at rest.
-        match unsafe { &(*self.operation.get()).step } {
-            Step::Posted(id) if !self.is_finished() => Some(*id),
+        let operation = unsafe { &*self.operation.get() };
+        match operation.step {
+            Step::Posted { mask } if !self.is_finished() => Some((operation.tag, mask)),
             _ => None,
         }
     }
@@ -159,6 +167,10 @@ impl Request {
 pub(crate) struct Active(NonNull<Request>);
 
 impl Active {
+    pub(crate) fn is(&self, request: NonNull<Request>) -> bool {
+        self.0 == request
+    }
+
     #[inline(always)]
     fn request(&self) -> &Request {
         // SAFETY: `start` was promised that the request outlives its `Active`.
@@ -229,10 +241,10 @@ impl Queue {
 pub(crate) struct Finished(Queue);
 
 impl Finished {
-    #[inline(always)]
+    #[inline(never)]
     pub(crate) fn add(&mut self, mut request: Active, result: Result<(), Error>) {
         // Revokes the peer's access before the buffer is handed back.
-        request.step = Step::Receive;
+        request.grant = None;
         let status = match result {
             Ok(()) => OK,
             Err(error) => request.cause.insert(error).status().code(),
@@ -241,16 +253,25 @@ impl Finished {
         if request.request().callback.get().is_some() {
             self.0.push(request);
         }
-        // SAFETY: the request lives until this store at least. Pairs with `is_finished`, after
-        // which the owner of a request with no callback may free it.
-        unsafe { (*place.as_ptr()).status.store(status, Ordering::Release) };
+        Self::publish(Active(place), status);
     }
 
     /// Finishes a request that has done its work: a receive is truncated if its buffer was short.
     #[inline(always)]
     pub(crate) fn succeed(&mut self, request: Active) {
         let fitted = request.len <= request.data.len();
-        self.add(request, if fitted { Ok(()) } else { Err(Status::Truncated.into()) });
+        if fitted && request.grant.is_none() && request.request().callback.get().is_none() {
+            Self::publish(request, OK);
+        } else {
+            self.add(request, if fitted { Ok(()) } else { Err(Status::Truncated.into()) });
+        }
+    }
+
+    #[inline(always)]
+    fn publish(Active(place): Active, status: i8) {
+        // SAFETY: the request lives until this store at least. Pairs with `is_finished`, after
+        // which the owner of a request with no callback may free it.
+        unsafe { (*place.as_ptr()).status.store(status, Ordering::Release) };
     }
 
     #[inline(always)]

@@ -200,7 +200,7 @@ impl Engine {
                         Sent::All
                     })
                 }
-                Step::Posted(_)
+                Step::Posted { .. }
                 | Step::Receive
                 | Step::Get { .. }
                 | Step::AwaitData

@@ -7,7 +7,7 @@ use ucs::slab::Key;
 use ucs::{Result, Status, log};
 use uct::{Access, IoVec, Region, RemoteKey};
 
-use crate::engine::{Active, Engine, Lane, Link, Port, Step};
+use crate::engine::{Active, Engine, Grant, Lane, Link, Port, Step};
 use crate::memory::KeyCache;
 use crate::protocol::Protocol;
 use crate::wire::Offer;
@@ -87,8 +87,12 @@ impl ReadState {
 }
 
 impl Engine {
-    /// The interface to read through and the step that does so, unless the offer is of no use.
-    pub(super) fn accept_offer(&mut self, key: Key, offer: Offer<'_>) -> Option<(usize, Step)> {
+    /// The interface to read through and the key to read with, unless the offer is of no use.
+    pub(super) fn accept_offer(
+        &mut self,
+        key: Key,
+        offer: Offer<'_>,
+    ) -> Option<(usize, Rc<RemoteKey>)> {
         if self.context.config().rndv_scheme == RndvScheme::Stream {
             return None;
         }
@@ -105,7 +109,7 @@ impl Engine {
             return None;
         }
         match self.open_for_reading(key, interface, offer) {
-            Ok(key) => Some((interface, Step::Get { key, address: offer.address })),
+            Ok(key) => Some((interface, key)),
             Err(why) => {
                 let reads = &mut self.state.links.get_mut(key)?.reads;
                 reads.refuse(interface, self.interfaces[interface].device(), why);
@@ -160,7 +164,9 @@ impl Engine {
         let (interface, operation) = (&mut self.interfaces[index], &mut *receive);
         let link = self.state.links.get_mut(key).expect("the caller found the link");
         let lane = link.lane(index).expect("the caller found the lane");
-        let Step::Get { key: remote_key, address } = &operation.step else {
+        let (Step::Get { address }, Some(Grant::Taken(remote_key))) =
+            (operation.step, &operation.grant)
+        else {
             unreachable!("only reads are queued as such")
         };
         let max = interface.capabilities().get.zcopy.max.clamp(1, MAX_READ);

@@ -12,7 +12,9 @@ use ucs::Status;
 use ucs::slab::Key;
 
 use crate::TagInfo;
-use crate::engine::{Active, Engine, FollowUp, Operation, Outlet, Sent, State, Step, Violation};
+use crate::engine::{
+    Active, Engine, FollowUp, Grant, Operation, Outlet, Sent, State, Step, Violation,
+};
 use crate::protocol::Protocol;
 use crate::tag::Pending;
 use crate::wire::{Announce, Offer};
@@ -29,7 +31,8 @@ pub(crate) fn announce(
     // It is copied, and the answer is what the request waits for.
     let _ = outlet
         .send(Announce { tag: send.tag, sender: outlet.name, len: send.len as u64 }, offer)?;
-    send.step = Step::AwaitReceiver { announced: true, _region: region };
+    send.step = Step::AwaitReceiver { announced: true };
+    send.grant = region.map(|region| Grant::Given { _region: region });
     Ok(Sent::Question)
 }
 
@@ -67,10 +70,12 @@ impl Engine {
         let Some(link) = self.state.links.get_mut(key) else {
             return self.state.finished.add(receive, Err(Status::NotConnected.into()));
         };
-        if let Some((interface, step)) = accepted
+        if let Some(offer) = offer
+            && let Some((interface, remote_key)) = accepted
             && let Some(lane) = link.lane(interface)
         {
-            receive.step = step;
+            receive.step = Step::Get { address: offer.address };
+            receive.grant = Some(Grant::Taken(remote_key));
             lane.gets.push(receive);
         } else {
             link.fall_back_to_stream(receive);

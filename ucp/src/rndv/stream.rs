@@ -34,12 +34,13 @@ impl Link {
 impl State {
     pub(crate) fn on_pull(&mut self, key: Key, pull: Pull) -> Result<FollowUp, Violation> {
         let (name, send) = self.named(key, pull.sender)?;
-        if !matches!(send.step, Step::AwaitReceiver { announced: true, .. }) {
+        if !matches!(send.step, Step::AwaitReceiver { announced: true }) {
             return Err(Violation("pulls something that was not announced"));
         }
         if pull.len == 0 || pull.len > send.len as u64 {
             return Err(Violation("pulls a length that the message does not have"));
         }
+        send.grant = None;
         (send.step, send.remote) = (Step::Stream { len: pull.len as usize }, pull.receiver);
         if let Some(send) = self.stop_waiting(name)
             && let Some(link) = self.links.get_mut(key)

@@ -24,7 +24,7 @@ pub(crate) fn send_eager_sync(
     send: &mut Operation,
 ) -> Result<Sent, Status> {
     outlet.send_copy(EagerSync { tag: send.tag, sender: outlet.name }, send, send.len)?;
-    send.step = Step::AwaitReceiver { announced: false, _region: None };
+    send.step = Step::AwaitReceiver { announced: false };
     Ok(Sent::Question)
 }
 

@@ -1,12 +1,13 @@
 //! Where a front's tag operations enter the engine.
 
+use std::ptr::NonNull;
+
 use ucs::Status;
 use ucs::slab::Key;
 use uct::Started;
 
 use super::TagInfo;
-use super::matcher::PostedId;
-use crate::engine::{Active, Engine, Step};
+use crate::engine::{Active, Engine, Request, Step};
 use crate::protocol::{Protocol, Source};
 use crate::wire::{Eager, Header};
 
@@ -57,10 +58,10 @@ impl Engine {
         let (matcher, tag) = (&mut self.state.tags.matcher, receive.tag);
         match matcher.take_unexpected(tag, mask) {
             Some(arrival) => self.tag_recv_claimed(arrival, receive),
-            None => matcher.post(tag, mask, |id| {
-                receive.step = Step::Posted(id);
-                receive
-            }),
+            None => {
+                receive.step = Step::Posted { mask };
+                matcher.post(tag, mask, receive);
+            }
         }
     }
 
@@ -72,8 +73,8 @@ impl Engine {
         }
     }
 
-    pub(crate) fn tag_probe(&self, tag: u64, mask: u64) -> Option<TagInfo> {
-        let tags = &self.state.tags;
+    pub(crate) fn tag_probe(&mut self, tag: u64, mask: u64) -> Option<TagInfo> {
+        let tags = &mut self.state.tags;
         Some(tags.arrivals.get(*tags.matcher.peek_unexpected(tag, mask)?)?.info)
     }
 
@@ -84,8 +85,8 @@ impl Engine {
         Some((key, tags.arrivals.get(key)?.info))
     }
 
-    pub(crate) fn tag_cancel(&mut self, posted: PostedId) {
-        if let Some(receive) = self.state.tags.matcher.unpost(posted) {
+    pub(crate) fn tag_cancel(&mut self, (tag, mask): (u64, u64), request: NonNull<Request>) {
+        if let Some(receive) = self.state.tags.matcher.unpost(tag, mask, |r| r.is(request)) {
             self.state.finished.add(receive, Err(Status::Canceled.into()));
         }
     }

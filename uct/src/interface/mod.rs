@@ -125,10 +125,26 @@ impl Interface {
         header: u64,
         payload: &[u8],
     ) -> Result<Started, Status> {
-        self.am_bcopy(endpoint, id, size_of::<u64>() + payload.len(), move |frame| {
-            let (front, rest) = frame.split_at_mut(size_of::<u64>());
-            front.copy_from_slice(&header.to_le_bytes());
-            rest.copy_from_slice(payload);
+        if let AnyTransport::Shm(shm) = &mut self.transport
+            && shm.send_plain(endpoint, id, short_len(payload), |frame| {
+                pack_short(header, payload, frame)
+            })
+        {
+            return Ok(Started::Done);
+        }
+        self.am_short_copied(endpoint, id, header, payload)
+    }
+
+    #[inline(never)]
+    fn am_short_copied(
+        &mut self,
+        endpoint: Endpoint,
+        id: u8,
+        header: u64,
+        payload: &[u8],
+    ) -> Result<Started, Status> {
+        self.am_bcopy(endpoint, id, short_len(payload), move |frame| {
+            pack_short(header, payload, frame);
             frame.len()
         })
     }
@@ -297,11 +313,30 @@ impl Interface {
             self.service(now);
         }
         let mut count = 0;
-        while let Some(event) = self.poll() {
+        let mut handle = |event: Event<'_>| {
             handler(event);
             count += 1;
+            true
+        };
+        if self.skim(|endpoint, id, data| handle(Event::Message { endpoint, id, data })) {
+            while let Some(event) = self.poll() {
+                handle(event);
+            }
         }
         count
+    }
+
+    /// The cheap start of a round: offers `take` the messages that the transport can show in
+    /// place, until it declines one. Returns whether the round needs [`poll`](Self::poll) too.
+    #[inline(always)]
+    pub fn skim(&mut self, take: impl FnMut(Endpoint, u8, &[u8]) -> bool) -> bool {
+        match &mut self.transport {
+            AnyTransport::Shm(shm) => shm.skim(take),
+            AnyTransport::Tcp(tcp) => tcp.busy,
+            AnyTransport::Loopback(loopback) => loopback.has_events(),
+            AnyTransport::Cma(_) => false,
+            AnyTransport::Other(_) => true,
+        }
     }
 
     /// Looks, if enough time has passed, at what only a system call can tell: new peers, dead
@@ -352,6 +387,18 @@ impl Interface {
             key.offset_of(address, atomic.width as usize, Access::ATOMIC)
         }
     }
+}
+
+#[inline(always)]
+fn short_len(payload: &[u8]) -> usize {
+    size_of::<u64>() + payload.len()
+}
+
+#[inline(always)]
+fn pack_short(header: u64, payload: &[u8], frame: &mut [u8]) {
+    let (front, rest) = frame.split_at_mut(size_of::<u64>());
+    front.copy_from_slice(&header.to_le_bytes());
+    ucs::copy::slice(payload, rest);
 }
 
 #[inline(always)]

@@ -140,6 +140,11 @@ impl Loopback {
         window.with(Access::empty(), access).map(|()| Started::Done)
     }
 
+    #[inline(always)]
+    pub(crate) fn has_events(&self) -> bool {
+        self.in_round || !self.filling.items.is_empty()
+    }
+
     fn next_event(&mut self) -> Option<Event<'_>> {
         if !std::mem::replace(&mut self.in_round, true) {
             std::mem::swap(&mut self.filling, &mut self.draining);
@@ -234,10 +239,10 @@ unsafe impl Transport for Loopback {
 
     #[inline]
     fn poll(&mut self) -> Option<Event<'_>> {
-        if self.in_round || !self.filling.items.is_empty() { self.next_event() } else { None }
+        if self.has_events() { self.next_event() } else { None }
     }
 
     fn arm(&mut self) -> Result<(), Status> {
-        if self.in_round || !self.filling.items.is_empty() { Err(Status::Busy) } else { Ok(()) }
+        if self.has_events() { Err(Status::Busy) } else { Ok(()) }
     }
 }

@@ -39,18 +39,13 @@ struct Peer {
     channel: usize,
 }
 
-impl Peer {
-    fn new(greeting: Greeting, doorbell: BorrowedFd<'_>) -> Result<Self> {
-        let doorbell = MappedDoorbell::map(doorbell, greeting.may_sleep != 0)?;
-        Ok(Self { doorbell, channel: greeting.channel as usize })
-    }
-}
-
 pub(super) struct Channel {
     pub(super) tx: Producer<MappedRing>,
     pub(super) rx: Consumer<MappedRing>,
     /// Unknown until the peer's greeting has been read.
     peer: Option<Peer>,
+    /// Assumed while the peer is unknown.
+    peer_may_sleep: bool,
     /// Why it ended. It stays until its ring has been emptied.
     pub(super) ended: Option<Error>,
     pub(super) watch: Watch,
@@ -70,6 +65,7 @@ impl Channel {
             tx: Producer::new(tx, super::budget::smallest_window()),
             rx: Consumer::new(rx),
             peer: None,
+            peer_may_sleep: true,
             ended: None,
             watch: Watch::Cold,
             swept_at: 0,
@@ -95,8 +91,15 @@ impl Channel {
         };
         let [rx, tx] = MappedRing::pair(rings.as_fd(), RingSize::MIN)?;
         let mut channel = Self::new(socket, [tx, rx], Introduction::Greet { rings: None });
-        channel.peer = Some(Peer::new(greeting, doorbell.as_fd())?);
+        channel.meet(greeting, doorbell.as_fd())?;
         Ok(channel)
+    }
+
+    fn meet(&mut self, greeting: Greeting, doorbell: BorrowedFd<'_>) -> Result<()> {
+        let doorbell = MappedDoorbell::map(doorbell, greeting.may_sleep != 0)?;
+        self.peer_may_sleep = doorbell.get().may_sleep;
+        self.peer = Some(Peer { doorbell, channel: greeting.channel as usize });
+        Ok(())
     }
 
     pub(super) fn socket(&self) -> BorrowedFd<'_> {
@@ -140,7 +143,7 @@ impl Channel {
                 Received::Nothing => break,
                 Received::WakeUp => {}
                 Received::Greeting(greeting, files) => match (&self.peer, &files[..]) {
-                    (None, [doorbell]) => self.peer = Some(Peer::new(greeting, doorbell.as_fd())?),
+                    (None, [doorbell]) => self.meet(greeting, doorbell.as_fd())?,
                     _ => return Err(error!(SharedMemory, "the peer sent an unexpected greeting")),
                 },
             }
@@ -148,8 +151,21 @@ impl Channel {
         Ok(())
     }
 
-    /// Makes sure that the peer will look at what we have written.
+    /// Sends a one-line record, unless that takes more than its own stores.
     #[inline(always)]
+    pub(super) fn send_plain(&mut self, id: u8, len: usize, pack: impl FnOnce(&mut [u8])) -> bool {
+        let sent = self.ended.is_none() && self.tx.push_plain(id, len, pack);
+        // Relaxed: as in `Doorbell::announce`, which this spares a polled ring of a wakeful peer.
+        if sent
+            && (self.peer_may_sleep || self.tx.memory().flags().polled.load(Ordering::Relaxed) == 0)
+        {
+            self.announce();
+        }
+        sent
+    }
+
+    /// Makes sure that the peer will look at what we have written.
+    #[inline(never)]
     pub(super) fn announce(&mut self) {
         match &self.peer {
             Some(peer) => self.announce_to(peer),
@@ -185,7 +201,7 @@ impl Channel {
     }
 
     /// Hands the records that we have read back to the peer.
-    #[inline]
+    #[inline(never)]
     pub(super) fn publish(&mut self) {
         self.rx.publish();
         if self.peer.is_none() {

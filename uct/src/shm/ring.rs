@@ -22,6 +22,8 @@ use super::signal::Word;
 /// Records are aligned to this.
 pub const LINE: usize = 64;
 const HEADER: usize = size_of::<u64>();
+/// The longest payload that shares one line with its header.
+pub const ONE_LINE: usize = LINE - HEADER;
 
 // A header holds the payload's length, then these fields.
 const LEN_MASK: u64 = (1 << ID_SHIFT) - 1;
@@ -108,6 +110,13 @@ impl SuspectLines {
         }
     }
 
+    /// How many lines from `line` on are known to be clean, at a glance.
+    #[inline(always)]
+    fn clean_run(&self, line: usize) -> usize {
+        let ahead = self.0.get(line / 64).map_or(1, |word| word >> (line % 64));
+        (ahead.trailing_zeros() as usize).min(64 - line % 64)
+    }
+
     #[inline(always)]
     fn take(&mut self, line: usize) -> bool {
         let (word, bit) = (&mut self.0[line / 64], 1 << (line % 64));
@@ -123,6 +132,8 @@ impl SuspectLines {
 pub struct Producer<M> {
     memory: M,
     cursor: Cursor,
+    /// A record that starts before this offset can be a plain one.
+    plain_end: usize,
     /// Up to this offset the lap is known to be free. Never beyond the window.
     limit: usize,
     window: usize,
@@ -135,8 +146,15 @@ impl<M: RingMemory> Producer<M> {
     /// Starts on a zeroed ring.
     pub fn new(memory: M, window: usize) -> Self {
         let suspects = SuspectLines(vec![0; (memory.capacity() / LINE).div_ceil(64)].into());
-        let mut producer =
-            Self { memory, cursor: Cursor::START, limit: 0, window: 0, publish_at: 0, suspects };
+        let mut producer = Self {
+            memory,
+            cursor: Cursor::START,
+            plain_end: 0,
+            limit: 0,
+            window: 0,
+            publish_at: 0,
+            suspects,
+        };
         producer.set_window(window);
         producer
     }
@@ -155,7 +173,7 @@ impl<M: RingMemory> Producer<M> {
     /// Changes the window, to no more than the ring.
     pub fn set_window(&mut self, window: usize) {
         self.window = window.min(self.memory.capacity());
-        self.limit = self.limit.min(self.window);
+        (self.limit, self.plain_end) = (self.limit.min(self.window), 0);
     }
 
     /// Rises with every record.
@@ -181,6 +199,7 @@ impl<M: RingMemory> Producer<M> {
         if self.end_of(len) > self.window {
             self.wrap();
         }
+        self.plain_end = 0;
         // Pairs with the store in `Consumer::publish`: it has finished reading what it frees.
         let tail = self.memory.tail().load(Ordering::Acquire);
         let free = tail.saturating_add(self.memory.capacity() as u64);
@@ -193,7 +212,7 @@ impl<M: RingMemory> Producer<M> {
         if self.cursor.offset > 0 {
             self.write_header(WRAP);
             self.cursor.next_lap(self.memory.capacity());
-            (self.limit, self.publish_at) = (0, self.window / 4);
+            (self.limit, self.plain_end, self.publish_at) = (0, 0, self.window / 4);
             if self.cursor.stamp == FIRST_STAMP {
                 // Stamps repeat from here on, so no old header can be trusted to differ.
                 self.suspects.0.fill(u64::MAX);
@@ -222,6 +241,8 @@ impl<M: RingMemory> Producer<M> {
     pub fn push(&mut self, id: u8, len: usize, pack: impl FnOnce(&mut [u8]) -> usize) {
         assert!(self.fits(len), "no room was made for the record");
         let offset = self.cursor.offset;
+        // Until it is found again, since `pack` may panic.
+        self.plain_end = 0;
         self.suspects.add(offset / LINE + 1, (offset + record_size(len)) / LINE);
         // SAFETY: the record ends before `limit`, up to which the ring is ours.
         let len = pack(unsafe { self.memory.payload_mut(offset + HEADER, len) }).min(len);
@@ -239,6 +260,30 @@ impl<M: RingMemory> Producer<M> {
         }
         self.write_header(header);
         self.cursor.offset = next;
+        self.update_plain_end();
+    }
+
+    /// Finds out how far one-line records can go with nothing to clear, flag or wait for.
+    #[inline(always)]
+    fn update_plain_end(&mut self) {
+        let next_line = self.cursor.offset / LINE + 1;
+        let clean_end = (next_line + self.suspects.clean_run(next_line)) * LINE;
+        self.plain_end = clean_end.min(self.limit).min(self.publish_at).saturating_sub(LINE);
+    }
+
+    /// Like [`push`](Self::push) for a record of one line, but declines unless it needs nothing
+    /// besides its own stores. Most do, and this is all the work that they then cost.
+    #[inline(always)]
+    pub fn push_plain(&mut self, id: u8, len: usize, pack: impl FnOnce(&mut [u8])) -> bool {
+        let offset = self.cursor.offset;
+        if len > ONE_LINE || offset >= self.plain_end {
+            return false;
+        }
+        // SAFETY: this line and the next lie before `limit`, up to which the ring is ours.
+        pack(unsafe { self.memory.payload_mut(offset + HEADER, len) });
+        self.write_header(len as u64 | u64::from(id) << ID_SHIFT);
+        self.cursor.offset = offset + LINE;
+        true
     }
 
     #[inline(always)]
@@ -267,6 +312,20 @@ pub enum Fetched<'a> {
     Wrapped,
     /// A record that runs past the end of the ring.
     Corrupt,
+}
+
+/// What became of an [`offer`](Consumer::offer).
+#[derive(Debug, PartialEq, Eq)]
+pub enum Offered {
+    /// There was no record.
+    Empty,
+    /// The record was taken.
+    Taken {
+        /// Whether to [`publish`](Consumer::publish) now.
+        publish: bool,
+    },
+    /// There is something for [`fetch`](Consumer::fetch).
+    Left,
 }
 
 /// The reading side.
@@ -322,6 +381,23 @@ impl<M: RingMemory> Consumer<M> {
         // which needs this borrow to have ended.
         let data = unsafe { self.memory.payload(offset + HEADER, len) };
         Fetched::Record { id: (header >> ID_SHIFT) as u8, data, publish: header & PUBLISH != 0 }
+    }
+
+    /// Offers the next record to `take`, and passes it only if that returns true.
+    #[inline(always)]
+    pub fn offer(&mut self, take: impl FnOnce(u8, &[u8]) -> bool) -> Offered {
+        let offset = self.cursor.offset;
+        let Some(header) = self.peek() else { return Offered::Empty };
+        let len = (header & LEN_MASK) as usize;
+        if header & WRAP != 0 || offset + footprint(len) > self.memory.capacity() {
+            return Offered::Left;
+        }
+        // SAFETY: the range was just checked, and is ours until we publish a later position.
+        if !take((header >> ID_SHIFT) as u8, unsafe { self.memory.payload(offset + HEADER, len) }) {
+            return Offered::Left;
+        }
+        self.cursor.offset = offset + record_size(len);
+        Offered::Taken { publish: header & PUBLISH != 0 }
     }
 
     /// Hands everything fetched so far back to the producer.

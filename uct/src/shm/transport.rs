@@ -14,7 +14,7 @@ use ucs::{Error, Result, Status, error, log};
 
 use super::budget::Budget;
 use super::channel::Channel;
-use super::ring::Fetched;
+use super::ring::{Fetched, Offered};
 use super::segment::{MAX_CHANNELS, MappedDoorbell};
 use super::socket::{self, Greeting, Received};
 use super::watchlist::Watchlist;
@@ -299,6 +299,38 @@ impl Shm {
         if let Some(channel) = self.to_publish.take().and_then(|key| self.channels.get_mut(key)) {
             channel.publish();
         }
+    }
+
+    /// Sends a message of `len` bytes if it is the plainest kind, which most short ones are.
+    #[inline(always)]
+    pub(crate) fn send_plain(
+        &mut self,
+        endpoint: Endpoint,
+        id: u8,
+        len: usize,
+        pack: impl FnOnce(&mut [u8]),
+    ) -> bool {
+        self.channels.get_mut(endpoint.0).is_some_and(|channel| channel.send_plain(id, len, pack))
+    }
+
+    /// See [`Interface::skim`](crate::Interface::skim).
+    #[inline(always)]
+    pub(crate) fn skim(&mut self, mut take: impl FnMut(Endpoint, u8, &[u8]) -> bool) -> bool {
+        if self.has_chores || self.doorbell.get().is_rung() {
+            return true;
+        }
+        for &key in &self.watched.keys {
+            let Some(channel) = self.channels.get_mut(key) else { continue };
+            for _ in 0..RING_BATCH {
+                match channel.rx.offer(|id, data| take(Endpoint(key), id, data)) {
+                    Offered::Empty => break,
+                    Offered::Taken { publish: true } => channel.publish(),
+                    Offered::Taken { publish: false } => {}
+                    Offered::Left => return true,
+                }
+            }
+        }
+        false
     }
 
     #[cold]

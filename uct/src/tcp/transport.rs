@@ -26,7 +26,7 @@ use crate::{Atomic, Endpoint, Event, IoVec, RemoteKey, Route, Started, Transport
 
 pub(crate) struct Tcp {
     /// Whether a round has anything to do, so that an idle one tests one flag.
-    pub(super) busy: bool,
+    pub(crate) busy: bool,
     pub(super) connections: Slab<Connection>,
     /// The one connection with each peer that both sides may use.
     pub(super) shared: HashMap<u128, Key>,

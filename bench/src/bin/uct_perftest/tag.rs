@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use ucp::{
     Address, Config, Context, Endpoint, Iov, Memory, RecvBuffer, RecvRequest, SendBuffer,
-    SendRequest, Slice, Worker,
+    SendRequest, Worker,
 };
 use ucs::{Result, Status};
 
@@ -23,46 +23,23 @@ const RECEIVE_BYTES: usize = 256 << 10;
 /// Sends share one buffer too, unless they are verified. Those total at most this, or are one.
 const VERIFIED_SEND_BYTES: usize = 64 << 20;
 
-enum Bytes {
-    Heap(Vec<u8>),
-    Library(Memory),
-}
+/// A buffer that several sends can own at once.
+struct Shared<T>(Rc<T>);
 
-impl AsRef<[u8]> for Bytes {
-    #[inline]
-    fn as_ref(&self) -> &[u8] {
-        match self {
-            Self::Heap(bytes) => bytes,
-            Self::Library(memory) => memory,
-        }
-    }
-}
-
-impl AsMut<[u8]> for Bytes {
-    #[inline]
-    fn as_mut(&mut self) -> &mut [u8] {
-        match self {
-            Self::Heap(bytes) => bytes,
-            Self::Library(memory) => memory,
-        }
-    }
-}
-
-#[derive(Clone)]
-struct Shared(Rc<Bytes>);
-
-impl AsRef<[u8]> for Shared {
+impl<T: AsRef<[u8]>> AsRef<[u8]> for Shared<T> {
     #[inline]
     fn as_ref(&self) -> &[u8] {
         (*self.0).as_ref()
     }
 }
 
-impl AsMut<[u8]> for Shared {
+impl<T: AsMut<[u8]>> AsMut<[u8]> for Shared<T> {
     fn as_mut(&mut self) -> &mut [u8] {
         Rc::get_mut(&mut self.0).expect("only unshared buffers are rewritten").as_mut()
     }
 }
+
+type Heap = Box<[u8]>;
 
 /// A message's buffers, in one layout.
 trait Message: Sized {
@@ -98,7 +75,7 @@ macro_rules! single_part {
         }
     )*};
 }
-single_part!(Shared, Slice<Bytes>);
+single_part!(Heap, Memory, Shared<Heap>, Shared<Memory>);
 
 impl<T: AsRef<[u8]> + AsMut<[u8]>> Message for Iov<T> {
     type Part = T;
@@ -112,18 +89,14 @@ impl<T: AsRef<[u8]> + AsMut<[u8]>> Message for Iov<T> {
     }
 }
 
-fn allocate(context: &Context, params: &Params, layout: Layout) -> Result<Vec<Bytes>> {
-    let heap = |&len| heap_buffer(len, params.seed).map(Bytes::Heap);
-    match layout {
-        // A library allocation takes a descriptor, and scattered messages gain nothing from it.
-        Layout::Iov => params.sizes.iter().map(heap).collect(),
-        _ if params.heap => Ok(vec![heap(&params.size())?]),
-        _ => {
-            let mut memory = context.allocate(params.size())?;
-            Pattern::new(params.seed, 0).fill(0, &mut memory);
-            Ok(vec![Bytes::Library(memory)])
-        }
-    }
+fn on_heap(_: &Context, len: usize, seed: u64) -> Result<Heap> {
+    heap_buffer(len, seed).map(Vec::into_boxed_slice)
+}
+
+fn in_library(context: &Context, len: usize, seed: u64) -> Result<Memory> {
+    let mut memory = context.allocate(len)?;
+    Pattern::new(seed, 0).fill(0, &mut memory);
+    Ok(memory)
 }
 
 struct Tag<'a, S: SendBuffer, R: RecvBuffer> {
@@ -244,10 +217,14 @@ impl<S: SendBuffer + Message, R: RecvBuffer + Message> Exchange for Tag<'_, S, R
     }
 }
 
-fn run_with<S, R>(run: &mut Run<'_>, config: Config) -> Result<Figures>
+fn run_with<T, S, R>(
+    run: &mut Run<'_>,
+    config: Config,
+    allocate: fn(&Context, usize, u64) -> Result<T>,
+) -> Result<Figures>
 where
-    S: SendBuffer + Message<Part = Shared>,
-    R: RecvBuffer + Message<Part = Slice<Bytes>>,
+    S: SendBuffer + Message<Part = Shared<T>>,
+    R: RecvBuffer + Message<Part = T>,
 {
     let (params, role, context) = (run.params, run.peer.role, Context::new(config)?);
     let worker = context.worker()?;
@@ -267,27 +244,19 @@ where
         _ => within(RECEIVE_BYTES, 2),
     };
 
+    let parts = |layout| -> Result<Vec<T>> {
+        let sizes = if layout == Layout::Iov { &params.sizes[..] } else { &[size] };
+        sizes.iter().map(|&len| allocate(&context, len, params.seed)).collect()
+    };
     let (mut idle_sources, mut shared) = (Vec::new(), Vec::new());
     for _ in 0..source_count {
-        if shared.is_empty() {
-            let parts = allocate(&context, params, params.send_layout)?;
-            shared = parts.into_iter().map(|part| Shared(Rc::new(part))).collect();
+        if shared.is_empty() || params.verify {
+            shared = parts(params.send_layout)?.into_iter().map(Rc::new).collect();
         }
-        idle_sources.push(S::of(if params.verify {
-            std::mem::take(&mut shared)
-        } else {
-            shared.clone()
-        }));
+        idle_sources.push(S::of(shared.iter().cloned().map(Shared).collect()));
     }
-    let whole = |part: Bytes| {
-        let len = part.as_ref().len();
-        Slice::new(part, 0..len).ok()
-    };
-    let sink = |_| {
-        Ok(R::of(
-            allocate(&context, params, params.recv_layout)?.into_iter().filter_map(whole).collect(),
-        ))
-    };
+    drop(shared);
+    let sink = |_| parts(params.recv_layout).map(R::of);
     run.measure(&mut Tag {
         params,
         size,
@@ -304,9 +273,11 @@ where
 
 pub(crate) fn run(run: &mut Run<'_>, config: Config) -> Result<Figures> {
     match (run.params.send_layout, run.params.recv_layout) {
-        (Layout::Iov, Layout::Iov) => run_with::<Iov<_>, Iov<_>>(run, config),
-        (Layout::Iov, _) => run_with::<Iov<_>, Slice<_>>(run, config),
-        (_, Layout::Iov) => run_with::<Shared, Iov<_>>(run, config),
-        _ => run_with::<Shared, Slice<_>>(run, config),
+        // A library allocation takes a descriptor, and scattered messages gain nothing from it.
+        (Layout::Iov, Layout::Iov) => run_with::<_, Iov<_>, Iov<_>>(run, config, on_heap),
+        (Layout::Iov, _) => run_with::<_, Iov<_>, Heap>(run, config, on_heap),
+        (_, Layout::Iov) => run_with::<_, Shared<Heap>, Iov<_>>(run, config, on_heap),
+        _ if run.params.heap => run_with::<_, Shared<Heap>, Heap>(run, config, on_heap),
+        _ => run_with::<_, Shared<Memory>, Memory>(run, config, in_library),
     }
 }
