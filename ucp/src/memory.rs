@@ -51,7 +51,7 @@ impl Allocator {
                 // Live allocations cannot overlap.
                 self.change(|keys| drop(keys.insert(range, key.into())));
                 let backing = Backing::Mappable { allocation, allocator: self.clone() };
-                return Ok(Memory { bytes: memory, _backing: Box::new(backing) });
+                return Ok(Memory(Box::new(Backed { bytes: memory, _backing: backing })));
             }
             Some(Err(error)) => log!(Diag, "using ordinary memory: {error}"),
             None => {}
@@ -62,7 +62,7 @@ impl Allocator {
             .map_err(|_| error!(NoMemory, "cannot allocate {len} bytes"))?;
         bytes.resize(len, 0);
         let memory = IoVec { base: bytes.as_mut_ptr(), len };
-        Ok(Memory { bytes: memory, _backing: Box::new(Backing::Heap { _bytes: bytes }) })
+        Ok(Memory(Box::new(Backed { bytes: memory, _backing: Backing::Heap { _bytes: bytes } })))
     }
 }
 
@@ -95,10 +95,12 @@ enum Backing {
 /// A peer on this host maps them once, and then receives each large message from them with one
 /// copy and no system call. Each takes a file descriptor, so prefer a few large ones, and send
 /// [`Slice`](crate::Slice)s of them. Without shared memory or descriptors they are ordinary bytes.
-pub struct Memory {
-    /// Where the backing's bytes are. Requests move this struct about, so it is kept small.
+pub struct Memory(Box<Backed>);
+
+/// Behind a pointer, since each request moves its buffer twice.
+struct Backed {
     bytes: IoVec,
-    _backing: Box<Backing>,
+    _backing: Backing,
 }
 
 #[allow(unsafe_code)]
@@ -108,7 +110,7 @@ impl Deref for Memory {
     #[inline]
     fn deref(&self) -> &[u8] {
         // SAFETY: we own the bytes, and no key gives peers the right to write them.
-        unsafe { std::slice::from_raw_parts(self.bytes.base, self.bytes.len) }
+        unsafe { std::slice::from_raw_parts(self.0.bytes.base, self.0.bytes.len) }
     }
 }
 
@@ -118,7 +120,7 @@ impl DerefMut for Memory {
     fn deref_mut(&mut self) -> &mut [u8] {
         // SAFETY: as for `deref`. Peers read through mappings of their own, and use what they
         // read only if the send that owns the bytes was still in progress.
-        unsafe { std::slice::from_raw_parts_mut(self.bytes.base, self.bytes.len) }
+        unsafe { std::slice::from_raw_parts_mut(self.0.bytes.base, self.0.bytes.len) }
     }
 }
 

@@ -5,48 +5,71 @@ use std::time::{Duration, Instant};
 use rustix::time::{ClockId, Timespec, clock_gettime};
 
 /// Polls between two readings of the precise clock, at most. A reading costs about 30 ns.
-const MAX_STRIDE: u32 = 128;
+const MAX_STRIDE: u32 = 1024;
+/// Idle polls between two readings of the coarse clock, at most.
+const COARSE_STRIDE: u32 = 16;
 /// The time wanted between two readings.
 const TARGET_INTERVAL: Duration = Duration::from_micros(4);
+/// A caller that let this pass has stopped spinning.
+const RARE_INTERVAL: Duration = Duration::from_millis(1);
 
 /// Supplies the time every few microseconds to a loop that spins, and on every call to one that
 /// does not.
 ///
-/// Counting calls alone would starve a caller that turns from spinning to polling rarely, so
-/// each call also reads the kernel's coarse clock, which costs a fifth of the precise one.
+/// Counting calls alone would starve a caller that turns from spinning to polling rarely. The
+/// kernel's coarse clock catches that, but even it would double the time of an idle poll. A spin
+/// usually ends because a poll found work, so that clock is read on the call after one did, and
+/// otherwise on every sixteenth.
 #[derive(Debug)]
 pub struct Pacer {
-    coarse: Timespec,
+    /// Calls until the next look at any clock, and after that until the precise one is due.
     countdown: u32,
+    then: u32,
     stride: u32,
+    coarse: Timespec,
     last: Instant,
 }
 
 impl Default for Pacer {
     fn default() -> Self {
-        Self { coarse: Timespec::default(), countdown: 1, stride: 1, last: Instant::now() }
+        Self { countdown: 1, then: 0, stride: 1, coarse: Timespec::default(), last: Instant::now() }
     }
 }
 
 impl Pacer {
-    /// The time, if it is worth knowing again.
-    #[inline]
+    /// Call before each poll. Returns the time, if it is worth knowing again.
+    #[inline(always)]
     pub fn tick(&mut self) -> Option<Instant> {
-        let coarse = clock_gettime(ClockId::MonotonicCoarse);
         self.countdown -= 1;
-        (self.countdown == 0 || coarse != self.coarse).then(|| self.read_clock(coarse))
+        if self.countdown == 0 { self.look() } else { None }
+    }
+
+    /// Call after each poll, with how much it found.
+    #[inline(always)]
+    pub fn note_work(&mut self, count: usize) {
+        if count > 0 {
+            self.then += std::mem::replace(&mut self.countdown, 1) - 1;
+        }
     }
 
     #[inline(never)]
+    fn look(&mut self) -> Option<Instant> {
+        let coarse = clock_gettime(ClockId::MonotonicCoarse);
+        let now = (self.then == 0 || coarse != self.coarse).then(|| self.read_clock(coarse));
+        self.countdown = self.then.min(COARSE_STRIDE);
+        self.then -= self.countdown;
+        now
+    }
+
     fn read_clock(&mut self, coarse: Timespec) -> Instant {
         let now = Instant::now();
         let interval = now - self.last;
         if interval < TARGET_INTERVAL {
             self.stride = (self.stride * 2).min(MAX_STRIDE);
         } else if interval > TARGET_INTERVAL * 4 {
-            self.stride = (self.stride / 4).max(1);
+            self.stride = if interval > RARE_INTERVAL { 1 } else { (self.stride / 4).max(1) };
         }
-        (self.coarse, self.countdown, self.last) = (coarse, self.stride, now);
+        (self.coarse, self.then, self.last) = (coarse, self.stride, now);
         now
     }
 }

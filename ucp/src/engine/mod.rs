@@ -174,7 +174,11 @@ impl Engine {
                 unfinished |= 1 << (index % 64);
             }
         }
-        if unfinished != 0 { count + self.poll(unfinished) } else { count }
+        if unfinished != 0 {
+            count += self.poll(unfinished);
+        }
+        self.pacer.note_work(count);
+        count
     }
 
     /// Polls the interfaces whose index, modulo 64, is a bit of `chosen`.

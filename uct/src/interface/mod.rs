@@ -57,6 +57,8 @@ macro_rules! dispatch {
 /// Where only the peer can see that a key is bad, the endpoint closes with that cause.
 pub struct Interface {
     transport: AnyTransport,
+    /// The transport has no event until it is next called, so an idle poll tests only this.
+    at_rest: bool,
     capabilities: Capabilities,
     device: Device,
     pacer: Pacer,
@@ -69,7 +71,13 @@ impl Interface {
     }
 
     pub(crate) fn of(device: &Device, capabilities: Capabilities, transport: AnyTransport) -> Self {
-        Self { transport, capabilities, device: device.clone(), pacer: Pacer::default() }
+        Self {
+            transport,
+            at_rest: false,
+            capabilities,
+            device: device.clone(),
+            pacer: Pacer::default(),
+        }
     }
 
     /// The transport and device.
@@ -99,21 +107,21 @@ impl Interface {
     /// of one connection. The result can therefore be an endpoint that was, or is about to be,
     /// [`Accepted`](Event::Accepted), but never one that `connect` has returned before.
     pub fn connect(&mut self, address: &[u8]) -> Result<Endpoint> {
-        dispatch!(&mut self.transport, t => t.connect(address))
+        dispatch!(self.stir(), t => t.connect(address))
     }
 
     /// Ends a connection at once. Completed sends still arrive, and then the peer sees
     /// [`Event::Closed`]. Pending operations are abandoned and their buffers are free. No more
     /// events name this endpoint.
     pub fn close(&mut self, endpoint: Endpoint) {
-        dispatch!(&mut self.transport, t => t.close(endpoint));
+        dispatch!(self.stir(), t => t.close(endpoint));
     }
 
     /// Fails if either side is known to have ended the connection. If it succeeds after a
     /// completed get on this endpoint, the peer had not closed it before the bytes were read.
     #[inline]
     pub fn check(&mut self, endpoint: Endpoint) -> Result<(), Status> {
-        dispatch!(&mut self.transport, t => t.check(endpoint))
+        dispatch!(self.stir(), t => t.check(endpoint))
     }
 
     /// Sends an active message: `header` as eight little-endian bytes, then `payload`.
@@ -126,9 +134,7 @@ impl Interface {
         payload: &[u8],
     ) -> Result<Started, Status> {
         if let AnyTransport::Shm(shm) = &mut self.transport
-            && shm.send_plain(endpoint, id, short_len(payload), |frame| {
-                pack_short(header, payload, frame)
-            })
+            && shm.send_plain(endpoint, id, header, payload)
         {
             return Ok(Started::Done);
         }
@@ -143,8 +149,10 @@ impl Interface {
         header: u64,
         payload: &[u8],
     ) -> Result<Started, Status> {
-        self.am_bcopy(endpoint, id, short_len(payload), move |frame| {
-            pack_short(header, payload, frame);
+        self.am_bcopy(endpoint, id, size_of::<u64>() + payload.len(), move |frame| {
+            let (front, rest) = frame.split_at_mut(size_of::<u64>());
+            front.copy_from_slice(&header.to_le_bytes());
+            ucs::copy::slice(payload, rest);
             frame.len()
         })
     }
@@ -161,7 +169,7 @@ impl Interface {
     ) -> Result<Started, Status> {
         check_size(self.capabilities.am.copy, len)?;
         // Moved into each arm, so that an inlined transport need not keep it in memory.
-        dispatch!(&mut self.transport, t => t.am_bcopy(endpoint, id, len, &mut { pack }))
+        dispatch!(self.stir(), t => t.am_bcopy(endpoint, id, len, &mut { pack }))
     }
 
     /// Sends an active message: a copy of `header`, then `payload` from where it is.
@@ -181,7 +189,7 @@ impl Interface {
             return Err(Status::ExceedsLimit);
         }
         // SAFETY: the caller's promise is the transport's requirement.
-        dispatch!(&mut self.transport, t => unsafe { t.am_zcopy(endpoint, id, header, payload) })
+        dispatch!(self.stir(), t => unsafe { t.am_zcopy(endpoint, id, header, payload) })
     }
 
     /// Has the payload that the last poll announced with [`Event::Header`] written to
@@ -193,7 +201,7 @@ impl Interface {
     pub unsafe fn land(&mut self, destination: &[IoVec]) -> Result<(), Status> {
         self.check_segments(self.capabilities.am.zcopy, destination)?;
         // SAFETY: the caller's promise is the transport's requirement.
-        dispatch!(&mut self.transport, t => unsafe { t.land(destination) })
+        dispatch!(self.stir(), t => unsafe { t.land(destination) })
     }
 
     /// Copies `data` to `address` in the peer's memory. It is there once a later
@@ -208,7 +216,7 @@ impl Interface {
     ) -> Result<Started, Status> {
         check_size(self.capabilities.put.copy, data.len())?;
         let offset = key.offset_of(address, data.len(), Access::WRITE)?;
-        dispatch!(&mut self.transport, t => t.put(endpoint, data, key, offset))
+        dispatch!(self.stir(), t => t.put(endpoint, data, key, offset))
     }
 
     /// Like [`put`](Self::put), from where `source` is.
@@ -225,7 +233,7 @@ impl Interface {
         let len = self.check_segments(self.capabilities.put.zcopy, source)?;
         let offset = key.offset_of(address, len, Access::WRITE)?;
         // SAFETY: the caller's promise is the transport's requirement.
-        dispatch!(&mut self.transport, t => unsafe { t.put_zcopy(endpoint, source, key, offset) })
+        dispatch!(self.stir(), t => unsafe { t.put_zcopy(endpoint, source, key, offset) })
     }
 
     /// Reads `data.len()` bytes at `address` in the peer's memory: into `data` if it is done at
@@ -240,7 +248,7 @@ impl Interface {
     ) -> Result<Started, Status> {
         check_size(self.capabilities.get.copy, data.len())?;
         let offset = key.offset_of(address, data.len(), Access::READ)?;
-        dispatch!(&mut self.transport, t => t.get(endpoint, data, key, offset))
+        dispatch!(self.stir(), t => t.get(endpoint, data, key, offset))
     }
 
     /// Reads from `address` in the peer's memory straight into `destination`.
@@ -258,7 +266,7 @@ impl Interface {
         let len = self.check_segments(self.capabilities.get.zcopy, destination)?;
         let offset = key.offset_of(address, len, Access::READ)?;
         // SAFETY: the caller's promise is the transport's requirement.
-        dispatch!(&mut self.transport, t => unsafe {
+        dispatch!(self.stir(), t => unsafe {
             t.get_zcopy(endpoint, destination, key, offset)
         })
     }
@@ -274,7 +282,7 @@ impl Interface {
         address: u64,
     ) -> Result<Started, Status> {
         let offset = self.check_atomic(atomic, key, address)?;
-        dispatch!(&mut self.transport, t => t.atomic(endpoint, atomic, key, offset, None))
+        dispatch!(self.stir(), t => t.atomic(endpoint, atomic, key, offset, None))
     }
 
     /// Applies `atomic` to the word at `address`, and returns what the word held: in `previous`
@@ -289,20 +297,20 @@ impl Interface {
         previous: &mut u64,
     ) -> Result<Started, Status> {
         let offset = self.check_atomic(atomic, key, address)?;
-        dispatch!(&mut self.transport, t => t.atomic(endpoint, atomic, key, offset, Some(previous)))
+        dispatch!(self.stir(), t => t.atomic(endpoint, atomic, key, offset, Some(previous)))
     }
 
     /// Starts whatever the transport is holding back. Completes when every earlier operation on
     /// `endpoint` has, and its puts and atomics have taken effect at the peer.
     #[inline]
     pub fn flush(&mut self, endpoint: Endpoint) -> Result<Started, Status> {
-        dispatch!(&mut self.transport, t => t.flush(endpoint))
+        dispatch!(self.stir(), t => t.flush(endpoint))
     }
 
     /// Makes earlier operations on `endpoint` take effect at the peer before later ones.
     #[inline]
     pub fn fence(&mut self, endpoint: Endpoint) -> Result<(), Status> {
-        dispatch!(&mut self.transport, t => t.fence(endpoint))
+        dispatch!(self.stir(), t => t.fence(endpoint))
     }
 
     /// One progress call: services the interface if that is due, then polls a round of events
@@ -323,6 +331,7 @@ impl Interface {
                 handle(event);
             }
         }
+        self.pacer.note_work(count);
         count
     }
 
@@ -331,12 +340,29 @@ impl Interface {
     #[inline(always)]
     pub fn skim(&mut self, take: impl FnMut(Endpoint, u8, &[u8]) -> bool) -> bool {
         match &mut self.transport {
+            _ if self.at_rest => false,
             AnyTransport::Shm(shm) => shm.skim(take),
-            AnyTransport::Tcp(tcp) => tcp.busy,
-            AnyTransport::Loopback(loopback) => loopback.has_events(),
-            AnyTransport::Cma(_) => false,
-            AnyTransport::Other(_) => true,
+            _ => self.check_rest(),
         }
+    }
+
+    /// Says whether the transport needs polling, and remembers if it does not.
+    #[inline(never)]
+    fn check_rest(&mut self) -> bool {
+        self.at_rest = match &self.transport {
+            AnyTransport::Tcp(tcp) => !tcp.busy,
+            AnyTransport::Loopback(loopback) => !loopback.has_events(),
+            AnyTransport::Cma(_) => true,
+            AnyTransport::Shm(_) | AnyTransport::Other(_) => false,
+        };
+        !self.at_rest
+    }
+
+    /// The transport, for a call that may give it something to do.
+    #[inline(always)]
+    fn stir(&mut self) -> &mut AnyTransport {
+        self.at_rest = false;
+        &mut self.transport
     }
 
     /// Looks, if enough time has passed, at what only a system call can tell: new peers, dead
@@ -344,13 +370,14 @@ impl Interface {
     /// rounds, with the time from a [`Pacer`] that their interfaces can share.
     pub fn service(&mut self, now: Instant) {
         dispatch!(&mut self.transport, t => t.service(now));
+        self.check_rest();
     }
 
     /// The next event of this round, or `None` to end it. A round is finite even under a flood,
     /// and operations may be started between its events.
     #[inline(always)]
     pub fn poll(&mut self) -> Option<Event<'_>> {
-        dispatch!(&mut self.transport, t => t.poll())
+        dispatch!(self.stir(), t => t.poll())
     }
 
     /// Prepares to sleep. On success, [`event_fd`](Self::event_fd) becomes readable when there is
@@ -358,7 +385,7 @@ impl Interface {
     /// the transport needed [`wakeup`](crate::InterfaceParams::wakeup) for this. After any other
     /// call on the interface, arm it again before sleeping.
     pub fn arm(&mut self) -> Result<(), Status> {
-        dispatch!(&mut self.transport, t => t.arm())
+        dispatch!(self.stir(), t => t.arm())
     }
 
     /// The descriptor to wait on after [`arm`](Self::arm). A transport has none if only calls on
@@ -387,18 +414,6 @@ impl Interface {
             key.offset_of(address, atomic.width as usize, Access::ATOMIC)
         }
     }
-}
-
-#[inline(always)]
-fn short_len(payload: &[u8]) -> usize {
-    size_of::<u64>() + payload.len()
-}
-
-#[inline(always)]
-fn pack_short(header: u64, payload: &[u8], frame: &mut [u8]) {
-    let (front, rest) = frame.split_at_mut(size_of::<u64>());
-    front.copy_from_slice(&header.to_le_bytes());
-    ucs::copy::slice(payload, rest);
 }
 
 #[inline(always)]

@@ -1,8 +1,8 @@
 //! How much of each outgoing ring is used, so that memory follows traffic and not the square of
 //! the number of processes.
 //!
-//! A ring starts with one page. Its window doubles whenever the producer reaches the end, while
-//! the interface's budget lasts. A ring that falls idle is rewound, and its pages are given back.
+//! A ring starts with one page. Its window doubles when the producer reaches the end ahead of the
+//! consumer, while the interface's budget lasts. An idle ring is rewound and gives its pages back.
 
 use std::time::{Duration, Instant};
 
@@ -18,6 +18,11 @@ use super::segment::CONTROL;
 const IDLE_PERIOD: Duration = Duration::from_secs(1);
 const IDLE_PERIOD_WHEN_SHORT: Duration = Duration::from_millis(20);
 
+/// A consumer that keeps up needs no more than this, nor than so many records. Staying within the
+/// first-level cache and a few pages is worth about 3% of tag_lat at 8 bytes.
+const CACHED_WINDOW: usize = 12 << 10;
+const RECORDS_AHEAD: usize = 16;
+
 /// What is left of a ring's first page.
 pub(super) fn smallest_window() -> usize {
     page_size() - CONTROL
@@ -28,6 +33,8 @@ pub(super) fn smallest_window() -> usize {
 pub(super) struct Usage {
     /// The bytes past its first page that may be resident.
     charged: usize,
+    /// A sender has had to wait since the window last grew.
+    pub(super) ran_out: bool,
     /// The producer's position at the last trim.
     trimmed_at: u64,
 }
@@ -50,9 +57,13 @@ impl Budget {
     /// that one payload is granted even past the budget.
     pub(super) fn widen(&mut self, key: Key, channel: &mut Channel, len: usize) {
         let (tx, usage) = (&mut channel.tx, &mut channel.usage);
-        if tx.end_of(len) <= tx.window() {
+        let is_enough = tx.window() >= CACHED_WINDOW.max(RECORDS_AHEAD * footprint(len));
+        if tx.end_of(len) <= tx.window()
+            || (is_enough && !usage.ran_out && tx.has_consumer_caught_up())
+        {
             return;
         }
+        usage.ran_out = false;
         let capacity = tx.memory().capacity();
         let whole_pages = |window: usize| {
             ((CONTROL + window).next_multiple_of(page_size()) - CONTROL).min(capacity)

@@ -153,8 +153,8 @@ impl Channel {
 
     /// Sends a one-line record, unless that takes more than its own stores.
     #[inline(always)]
-    pub(super) fn send_plain(&mut self, id: u8, len: usize, pack: impl FnOnce(&mut [u8])) -> bool {
-        let sent = self.ended.is_none() && self.tx.push_plain(id, len, pack);
+    pub(super) fn send_plain(&mut self, id: u8, header: u64, payload: &[u8]) -> bool {
+        let sent = self.ended.is_none() && self.tx.push_plain(id, header, payload);
         // Relaxed: as in `Doorbell::announce`, which this spares a polled ring of a wakeful peer.
         if sent
             && (self.peer_may_sleep || self.tx.memory().flags().polled.load(Ordering::Relaxed) == 0)

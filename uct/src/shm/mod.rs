@@ -4,6 +4,7 @@
 mod allocation;
 mod budget;
 mod channel;
+mod reply;
 pub(crate) mod ring;
 mod segment;
 pub(crate) mod signal;

@@ -22,8 +22,6 @@ use super::signal::Word;
 /// Records are aligned to this.
 pub const LINE: usize = 64;
 const HEADER: usize = size_of::<u64>();
-/// The longest payload that shares one line with its header.
-pub const ONE_LINE: usize = LINE - HEADER;
 
 // A header holds the payload's length, then these fields.
 const LEN_MASK: u64 = (1 << ID_SHIFT) - 1;
@@ -181,6 +179,13 @@ impl<M: RingMemory> Producer<M> {
         self.cursor.position()
     }
 
+    /// The address at which the next record starts.
+    #[inline(always)]
+    pub fn next_line(&self) -> usize {
+        // SAFETY: the cursor is on a line of the ring.
+        std::ptr::from_ref(unsafe { self.memory.header(self.cursor.offset) }).addr()
+    }
+
     /// The window that a payload of `len` bytes needs to be written without wrapping.
     #[inline(always)]
     pub fn end_of(&self, len: usize) -> usize {
@@ -271,16 +276,19 @@ impl<M: RingMemory> Producer<M> {
         self.plain_end = clean_end.min(self.limit).min(self.publish_at).saturating_sub(LINE);
     }
 
-    /// Like [`push`](Self::push) for a record of one line, but declines unless it needs nothing
-    /// besides its own stores. Most do, and this is all the work that they then cost.
+    /// Writes `word` and then `rest` as a record, if that fits one line and needs nothing besides
+    /// its own stores. Most short records do, and this is all the work that they then cost.
     #[inline(always)]
-    pub fn push_plain(&mut self, id: u8, len: usize, pack: impl FnOnce(&mut [u8])) -> bool {
-        let offset = self.cursor.offset;
-        if len > ONE_LINE || offset >= self.plain_end {
+    pub fn push_plain(&mut self, id: u8, word: u64, rest: &[u8]) -> bool {
+        let (offset, len) = (self.cursor.offset, size_of::<u64>() + rest.len());
+        if HEADER + len > LINE || offset >= self.plain_end {
             return false;
         }
         // SAFETY: this line and the next lie before `limit`, up to which the ring is ours.
-        pack(unsafe { self.memory.payload_mut(offset + HEADER, len) });
+        let payload = unsafe { self.memory.payload_mut(offset + HEADER, len) };
+        let (front, back) = payload.split_at_mut(size_of::<u64>());
+        front.copy_from_slice(&word.to_le_bytes());
+        ucs::copy::slice(rest, back);
         self.write_header(len as u64 | u64::from(id) << ID_SHIFT);
         self.cursor.offset = offset + LINE;
         true

@@ -14,6 +14,7 @@ use ucs::{Error, Result, Status, error, log};
 
 use super::budget::Budget;
 use super::channel::Channel;
+use super::reply::ReplyLine;
 use super::ring::{Fetched, Offered};
 use super::segment::{MAX_CHANNELS, MappedDoorbell};
 use super::socket::{self, Greeting, Received};
@@ -50,6 +51,7 @@ enum Notice {
 pub(crate) struct Shm {
     channels: Slab<Channel>,
     watched: Watchlist,
+    reply: ReplyLine,
     /// This round's place in `watched`, and the records it has taken there.
     cursor: usize,
     taken: u32,
@@ -82,6 +84,7 @@ impl Shm {
         Ok(Self {
             channels: Slab::default(),
             watched: Watchlist::default(),
+            reply: ReplyLine::default(),
             cursor: 0,
             taken: 0,
             chores_done: false,
@@ -207,6 +210,7 @@ impl Shm {
                 channel.announce();
             }
         }
+        channel.usage.ran_out = true;
         if channel.blocked_on.replace(len).is_none() {
             self.blocked.push(key);
             self.has_chores = true;
@@ -301,16 +305,23 @@ impl Shm {
         }
     }
 
-    /// Sends a message of `len` bytes if it is the plainest kind, which most short ones are.
+    /// Sends a short message if that takes nothing but its own stores, as is usual.
     #[inline(always)]
     pub(crate) fn send_plain(
         &mut self,
         endpoint: Endpoint,
         id: u8,
-        len: usize,
-        pack: impl FnOnce(&mut [u8]),
+        header: u64,
+        payload: &[u8],
     ) -> bool {
-        self.channels.get_mut(endpoint.0).is_some_and(|channel| channel.send_plain(id, len, pack))
+        match self.channels.get_mut(endpoint.0) {
+            Some(channel) => {
+                let sent = channel.send_plain(id, header, payload);
+                self.reply = ReplyLine(channel.tx.next_line());
+                sent
+            }
+            None => false,
+        }
     }
 
     /// See [`Interface::skim`](crate::Interface::skim).
@@ -322,7 +333,11 @@ impl Shm {
         for &key in &self.watched.keys {
             let Some(channel) = self.channels.get_mut(key) else { continue };
             for _ in 0..RING_BATCH {
-                match channel.rx.offer(|id, data| take(Endpoint(key), id, data)) {
+                let offered = channel.rx.offer(|id, data| {
+                    self.reply.prepare();
+                    take(Endpoint(key), id, data)
+                });
+                match offered {
                     Offered::Empty => break,
                     Offered::Taken { publish: true } => channel.publish(),
                     Offered::Taken { publish: false } => {}

@@ -104,6 +104,7 @@ struct Tag<'a, S: SendBuffer, R: RecvBuffer> {
     size: usize,
     sync: bool,
     mask: u64,
+    reposts_at_once: bool,
     idle_sources: Vec<S>,
     sends: VecDeque<SendRequest<S>>,
     idle_sinks: Vec<R>,
@@ -188,7 +189,12 @@ impl<S: SendBuffer + Message, R: RecvBuffer + Message> Exchange for Tag<'_, S, R
             let pattern = Pattern::new(self.params.seed, number);
             sink.visit(|offset, part| pattern.check(offset, part))?;
         }
-        self.idle_sinks.push(sink);
+        // In a ping-pong the reply comes first.
+        if self.reposts_at_once && (self.receives.len() as u64) < last - number {
+            self.receives.push_back(self.worker.tag_recv(DATA_TAG, self.mask, sink));
+        } else {
+            self.idle_sinks.push(sink);
+        }
         Ok(())
     }
 
@@ -262,6 +268,7 @@ where
         size,
         sync: matches!(params.test, Test::TagSyncLat | Test::TagSyncBw),
         mask: if params.wildcard { 0 } else { u64::MAX },
+        reposts_at_once: !ping_pong && !params.unexpected,
         idle_sources,
         sends: VecDeque::with_capacity(source_count),
         idle_sinks: (0..sink_count).map(sink).collect::<Result<_>>()?,
