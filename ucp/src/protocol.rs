@@ -11,9 +11,10 @@ use uct::{Capabilities, Device};
 use crate::wire::{Eager, EagerSync, MAX_HEADER};
 use crate::{Config, RndvScheme};
 
-/// What an eager message is expected to cost beyond its transfer: some arrive before their
-/// receive and are copied again. Fitted to where tag_lat and tag_bw cross over for heap buffers.
-const UNEXPECTED_COPY: Cost = Cost::new(0.0, 80.0);
+/// What an eager message is expected to cost beyond its transfer: one in five arrives before its
+/// receive and is copied again at 40 GB/s. This puts the thresholds where tag_lat and tag_bw
+/// cross over between UCX_RNDV_THRESH=inf and 0.
+const UNEXPECTED_COPY: Cost = Cost::new(0.0, 200.0);
 /// The largest message sent eagerly unless the user says so. Unexpected ones take memory.
 const MAX_AUTO_EAGER: usize = 256 << 10;
 
