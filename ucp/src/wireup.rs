@@ -8,6 +8,7 @@ use std::rc::Rc;
 use ucs::cost::Cost;
 use ucs::slab::Key;
 use ucs::{Error, Result, Status, log};
+use uct::Scope;
 
 use crate::Address;
 use crate::address::Entry;
@@ -29,6 +30,17 @@ pub(crate) struct Configuration {
 
 pub(crate) fn carries_messages(interface: &uct::Interface) -> bool {
     interface.capabilities().am.copy.max >= MIN_MESSAGE
+}
+
+/// Whether a rendezvous that is announced on `main` may have its payload read through `reader`.
+///
+/// A read that needed the sender's progress would gain nothing over a stream, and would hold up
+/// the completions behind it. And a local transport believes what a local address says, so no
+/// such address is taken from the network.
+pub(crate) fn can_read(main: &uct::Interface, reader: &uct::Interface) -> bool {
+    let is_network = |interface: &uct::Interface| interface.device().scope == Scope::Network;
+    let lane = reader.capabilities();
+    lane.get.zcopy.max > 0 && lane.one_sided && (is_network(reader) || !is_network(main))
 }
 
 impl Engine {
@@ -85,8 +97,8 @@ impl Engine {
             let reaches = |entry: &Entry<'_>| {
                 entry.transport == device.transport && interface.reach(entry.address).is_ok()
             };
-            if lane.get.zcopy.max == 0
-                || (index != main && !(lane.one_sided && entries.iter().any(reaches)))
+            if !can_read(&self.interfaces[main], interface)
+                || (index != main && !entries.iter().any(reaches))
             {
                 continue;
             }

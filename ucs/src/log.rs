@@ -3,6 +3,7 @@
 
 use std::fmt;
 use std::io::Write;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicU8, Ordering};
 
 crate::choice! {
@@ -45,7 +46,8 @@ pub fn write(level: Level, target: &str, message: fmt::Arguments<'_>) {
             Level::Debug => log::Level::Debug,
             Level::Trace => log::Level::Trace,
         };
-        log::log!(target: target, level, "{message}");
+        // Callers log in the middle of changing their state, which unwinding would leave half done.
+        let _ = catch_unwind(AssertUnwindSafe(|| log::log!(target: target, level, "{message}")));
     } else if level as u8 <= LEVEL.load(Ordering::Relaxed) {
         // One write, so that the lines of several ranks do not mix. There is nowhere to report
         // its failure.

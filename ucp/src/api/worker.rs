@@ -1,6 +1,6 @@
 //! One thread's communication state, and the calls that belong to no one peer.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::fmt;
 use std::rc::Rc;
 use std::time::Instant;
@@ -21,10 +21,12 @@ const CALLS_PER_CLOCK: u32 = 64;
 /// it. At about 15 ns a call, a reply that is on its way has come by then.
 const CALLS_BEFORE_YIELD: u32 = 8192;
 
-/// What a worker's handles share. No code of the user's runs while the engine is borrowed.
+/// What a worker's handles share. No code of the user's but its logger runs while the engine is
+/// borrowed.
 pub(super) struct Shared {
     pub(super) engine: RefCell<Engine>,
     pub(super) pool: Pool,
+    in_callback: Cell<bool>,
 }
 
 impl Shared {
@@ -43,6 +45,19 @@ impl Shared {
 
     #[cold]
     fn run_callbacks(&self) {
+        struct Running<'a>(&'a Cell<bool>);
+
+        impl Drop for Running<'_> {
+            fn drop(&mut self) {
+                self.0.set(false);
+            }
+        }
+
+        // A callback may call the worker. Nesting here would go as deep as the queue is long.
+        if self.in_callback.replace(true) {
+            return;
+        }
+        let _running = Running(&self.in_callback);
         let next = || self.engine.borrow_mut().state.finished.next_callback();
         while let Some(callback) = next() {
             callback();
@@ -94,7 +109,14 @@ impl Worker {
         let engine = Engine::new(context)?;
         let address = Address::of(&engine.interfaces);
         let pool = Pool::new(size_of::<Slot>());
-        Ok(Self { shared: Rc::new(Shared { engine: RefCell::new(engine), pool }), address })
+        Ok(Self {
+            shared: Rc::new(Shared {
+                engine: RefCell::new(engine),
+                pool,
+                in_callback: Cell::new(false),
+            }),
+            address,
+        })
     }
 
     /// What peers need to connect to this worker.

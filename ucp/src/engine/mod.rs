@@ -1,7 +1,7 @@
 //! The core of a worker, under whichever front: its state, and the progress loop.
 //!
-//! The engine never calls the user's code. Callbacks are queued, for the front to call once it
-//! has let go of the engine.
+//! The engine calls no code of the user's but its logger. Callbacks are queued, for the front to
+//! call once it has let go of the engine.
 
 mod datatype;
 mod lifecycle;

@@ -9,9 +9,9 @@ use super::{Active, Engine, Lane, Operation, Step, Waiting};
 use crate::wire::{Ack, Header, MAX_HEADER, Release};
 use crate::{rndv, tag};
 
-/// What one link may move before the others get a turn: so many bytes, with each frame counted
+/// What one link may read, and may send, before the others get a turn: so many bytes, with each frame counted
 /// as at least `FRAME_WEIGHT`.
-pub(crate) const TURN_BYTES: usize = 1 << 20;
+const TURN_BYTES: usize = 1 << 20;
 const FRAME_WEIGHT: usize = 1 << 10;
 
 /// Where a request stands after one of its frames was accepted.
@@ -134,14 +134,14 @@ impl Lane {
 impl Engine {
     /// Sends what the link has queued, and closes it if it is finished.
     pub(crate) fn transmit(&mut self, key: Key) {
-        let mut budget = TURN_BYTES;
-        self.issue_gets(key, &mut budget);
-        if let Err(status) = self.send_queued(key, &mut budget) {
+        let (mut read_budget, mut send_budget) = (TURN_BYTES, TURN_BYTES);
+        self.issue_gets(key, &mut read_budget);
+        if let Err(status) = self.send_queued(key, &mut send_budget) {
             return self.fail(key, Error::from(status).context("the transport refused a message"));
         }
         let Some(link) = self.state.links.get_mut(key) else { return };
         link.update_inline_limit();
-        if budget == 0 && !std::mem::replace(&mut link.in_backlog, true) {
+        if read_budget.min(send_budget) == 0 && !std::mem::replace(&mut link.in_backlog, true) {
             self.backlog.push(key);
         }
         if link.is_finished() {

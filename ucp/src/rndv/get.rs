@@ -11,6 +11,7 @@ use crate::engine::{Active, Engine, Grant, Lane, Link, Port, Step};
 use crate::memory::KeyCache;
 use crate::protocol::Protocol;
 use crate::wire::Offer;
+use crate::wireup::can_read;
 use crate::{Context, RndvScheme};
 
 /// The most lasting keys that a link keeps unpacked. Each may be a mapping. One more empties the
@@ -100,12 +101,13 @@ impl Engine {
         let interface = if offer.transport.is_empty() {
             link.main.interface
         } else {
-            self.interfaces.iter().position(|interface| {
-                interface.device().transport.as_bytes() == offer.transport
-                    && interface.capabilities().one_sided
-            })?
+            self.interfaces
+                .iter()
+                .position(|i| i.device().transport.as_bytes() == offer.transport)?
         };
-        if link.reads.refused.contains(&interface) {
+        if !can_read(&self.interfaces[link.main.interface], &self.interfaces[interface])
+            || link.reads.refused.contains(&interface)
+        {
             return None;
         }
         match self.open_for_reading(key, interface, offer) {

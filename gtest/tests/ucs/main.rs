@@ -1,0 +1,5 @@
+//! The utilities, each against a plain model.
+
+mod config;
+mod formats;
+mod structures;

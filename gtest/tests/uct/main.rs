@@ -1,0 +1,9 @@
+//! The transports: one conformance suite for all, and tests of each one's own mechanisms.
+#![allow(unsafe_code)]
+
+mod conformance;
+mod model_checks;
+mod ring;
+mod shm;
+mod tcp;
+mod tcp_stream;
