@@ -26,9 +26,13 @@ pub fn worker(settings: &str) -> Worker {
 impl Pair {
     /// Connects two workers of these settings.
     pub fn new(settings: &str) -> Self {
-        let context = Context::new(config(settings)).unwrap();
-        let sender = context.worker().unwrap();
         let other = (!settings.contains("TLS=self")).then(|| worker(settings));
+        Self::between(Context::new(config(settings)).unwrap(), other)
+    }
+
+    /// Connects a new worker of `context` to `other`, or to itself.
+    pub fn between(context: Context, other: Option<Worker>) -> Self {
+        let sender = context.worker().unwrap();
         let endpoint = sender.connect(other.as_ref().unwrap_or(&sender).address()).unwrap();
         Self { endpoint, sender, other, context }
     }

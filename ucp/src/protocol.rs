@@ -99,7 +99,7 @@ impl Model<'_> {
         });
         let mut candidates = Vec::new();
         let mut consider = |choice, start: usize, end: usize, cost| {
-            if start < end || end == usize::MAX {
+            if start < end {
                 let last = if end == usize::MAX { end } else { end - 1 };
                 candidates.push(Candidate { choice, sizes: start..=last, cost });
             }
@@ -107,7 +107,7 @@ impl Model<'_> {
         let may_stream = self.scheme != RndvScheme::Get || readers.clone().next().is_none();
         let am = self.lane.am;
         let modes = [(0, self.zcopy_from, am.copy), (self.zcopy_from, usize::MAX, am.zcopy)];
-        for (start, end, mode) in modes.into_iter().filter(|&(start, ..)| start < usize::MAX) {
+        for (start, end, mode) in modes {
             consider(Protocol::Eager, start, end.min(eager_end), mode.cost + UNEXPECTED_COPY);
             if may_stream {
                 consider(Protocol::Stream, start.max(rndv_start), end, mode.cost + one_way * 2.0);

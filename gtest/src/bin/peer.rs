@@ -58,6 +58,7 @@ fn main() {
         }
         ("start-sends-and-stall", &[count, len]) => {
             let _sends = start_sends(&parent, count, len);
+            worker.progress();
             stall(&mut channel);
         }
         ("receive-and-stall", &[count]) => {

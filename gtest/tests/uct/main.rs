@@ -1,6 +1,7 @@
 //! The transports: one conformance suite for all, and tests of each one's own mechanisms.
 #![allow(unsafe_code)]
 
+mod cma;
 mod conformance;
 mod model_checks;
 mod ring;

@@ -6,6 +6,9 @@ use std::time::Duration;
 
 use gtest::interfaces::{Pair, Side};
 use gtest::{DEADLINE, payload, until};
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::sample::Index;
 use ucs::Status;
 use ucs::codec::Field;
 use uct::internals::tcp::{ADDRESS, Address, FrameHeader, Hello};
@@ -98,6 +101,63 @@ fn two_sides_that_connect_at_once_end_up_on_one_socket() {
         pair.near.seen.messages.len() + pair.far().seen.messages.len() == 2
     });
     assert_eq!((pair.near.seen.messages[0].0, pair.far().seen.messages[0].0), (endpoint, back));
+}
+
+/// Whatever is connected, closed and connected again, and in whatever order the two sides hear of
+/// it, a completed send arrives unless its sender is told that the connection has ended.
+#[test]
+fn connecting_and_closing_in_any_order_loses_nothing_silently() {
+    proptest!(gtest::cases(150), |(steps in vec((0..2usize, 0..7u8, any::<Index>()), 0..40))| {
+        let mut sides = [Side::open(TCP, false), Side::open(TCP, false)];
+        let addresses = [1, 0].map(|side| sides[side].interface.address());
+        let (mut dialled, mut closed, mut sent) = ([vec![], vec![]], [vec![], vec![]], Vec::new());
+        for (side, action, which) in steps {
+            let known = [&dialled[side][..], &sides[side].seen.accepted].concat();
+            let (interface, chosen) = (&mut sides[side].interface, (!known.is_empty()).then(|| *which.get(&known)));
+            match (action, chosen) {
+                (0, _) | (_, None) if action < 4 => dialled[side].push(interface.connect(&addresses[side]).unwrap()),
+                (1, Some(endpoint)) => {
+                    interface.close(endpoint);
+                    closed[side].push(endpoint);
+                }
+                (2 | 3, Some(endpoint)) => {
+                    let id = sent.len() as u8;
+                    if send(interface, endpoint, id, &[]).is_ok() && interface.flush(endpoint) == Ok(Started::Done) {
+                        sent.push((side, endpoint, id));
+                    }
+                }
+                _ => {
+                    std::thread::sleep(Duration::from_micros(250));
+                    sides[side].progress();
+                }
+            }
+        }
+        until("every send to be accounted for", || {
+            sides.iter_mut().for_each(|side| _ = side.progress());
+            sent.iter().all(|&(side, endpoint, id)| {
+                sides[1 - side].seen.messages.iter().any(|message| message.1 == id)
+                    || closed[side].contains(&endpoint)
+                    || sides[side].seen.closed.iter().any(|ended| ended.0 == endpoint)
+            })
+        });
+        for (_, error) in sides.iter().flat_map(|side| &side.seen.closed) {
+            prop_assert_eq!(error.status(), Status::ConnectionReset, "{}", error);
+            prop_assert!(!closed.concat().is_empty());
+        }
+    });
+}
+
+#[test]
+fn a_round_ends_though_each_completion_causes_another() {
+    let mut side = Side::open(TCP, false);
+    let (endpoint, _socket) = connect_to_socket(&mut side);
+    let mut completions = 0;
+    while completions == 0 || side.interface.poll().is_some() {
+        (0..2).for_each(|_| _ = send(&mut side.interface, endpoint, 1, &[]));
+        assert_eq!(side.interface.flush(endpoint), Ok(Started::Done));
+        completions += 1;
+        assert!(completions < 1000, "the round does not end");
+    }
 }
 
 #[test]

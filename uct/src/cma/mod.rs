@@ -89,9 +89,9 @@ impl Address {
     /// Succeeds if we may read the process, and it is still the one that gave this address.
     fn probe(&self) -> Result<()> {
         let (pid, mut id) = (self.pid, [0; u128::SIZE]);
-        match self.read(self.table, &mut id) {
-            Ok(()) if u128::from_le_bytes(id) == self.table_id => Ok(()),
-            Ok(()) | Err(Errno::FAULT | Errno::SRCH) => {
+        match self.read(self.table, &mut id).and_then(|()| Table::exists_in(pid, self.table)) {
+            Ok(true) if u128::from_le_bytes(id) == self.table_id => Ok(()),
+            Ok(_) | Err(Errno::FAULT | Errno::SRCH) => {
                 Err(error!(Unreachable, "process {pid} has exited or closed its cma domain"))
             }
             Err(errno) => {

@@ -8,15 +8,18 @@ use std::mem::ManuallyDrop;
 use std::sync::atomic::{Ordering, fence};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use memmap2::MmapRaw;
+use memmap2::{MmapOptions, MmapRaw};
+use rustix::fs::{MemfdFlags, ftruncate, memfd_create, readlink};
+use rustix::io::Errno;
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous};
 use ucs::codec::Field;
-use ucs::{Result, error};
+use ucs::{OsContext, Result, error};
 
 use super::KEY;
 use crate::memory::{Extent, Span, private_pages};
 use crate::{Access, Allocation, IoVec, Region, Registration};
 
+const FILE_NAME: &str = "ucr-cma-table";
 /// The most regions that a domain has registered at once. Pages of the table that are never
 /// used take no memory.
 const MAX_REGIONS: usize = 1 << 20;
@@ -84,11 +87,29 @@ impl Drop for RetiringPages {
 
 impl Table {
     pub(super) fn new() -> Result<Arc<Self>> {
-        let (pages, memory) = private_pages(Entry::offset(MAX_REGIONS) as usize)?;
+        let action = "making the table of cma regions";
+        let file = memfd_create(FILE_NAME, MemfdFlags::CLOEXEC).doing(action)?;
+        ftruncate(&file, Self::mapped_len() as u64).doing(action)?;
+        // SAFETY: nothing else holds the file, which serves only to give the mapping a name.
+        let pages = MmapRaw::from(unsafe { MmapOptions::new().map_copy(&file) }.doing(action)?);
+        let memory = IoVec { base: pages.as_mut_ptr(), len: pages.len() };
         let id = ucs::sys::random();
         let table = Self { id, memory, _pages: pages, numbers: Mutex::default() };
         table.span().write(0, &id.to_le_bytes())?;
         Ok(Arc::new(table))
+    }
+
+    fn mapped_len() -> usize {
+        (Entry::offset(MAX_REGIONS) as usize).next_multiple_of(rustix::param::page_size())
+    }
+
+    /// Whether process `pid` has a table at `address`, and not just bytes that look like one.
+    pub(super) fn exists_in(pid: u32, address: u64) -> Result<bool, Errno> {
+        let end = address.saturating_add(Self::mapped_len() as u64);
+        match readlink(format!("/proc/{pid}/map_files/{address:x}-{end:x}"), Vec::new()) {
+            Err(Errno::NOENT) => Ok(false),
+            name => Ok(name?.to_bytes().starts_with(format!("/memfd:{FILE_NAME}").as_bytes())),
+        }
     }
 
     pub(super) fn id(&self) -> u128 {

@@ -13,8 +13,8 @@ use super::AtomicOps;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Endpoint(pub Key);
 
-/// Names an operation that has not completed. On each endpoint, tickets rise and complete in
-/// order.
+/// Names an operation that has not completed. On each endpoint, tickets never fall, and they
+/// complete in order.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Ticket(pub u64);
 

@@ -55,7 +55,8 @@ impl fmt::Debug for Region {
 /// A region that owns its memory.
 ///
 /// Peers may write to it at any time, so it offers copies and atomics but no slice. A copy that
-/// races with a write sees a mix of old and new bytes.
+/// races with a write sees a mix of old and new bytes. Atomics on one word are atomic with
+/// respect to each other, local or remote, only if they have the same width.
 #[derive(Debug)]
 pub struct Allocation(Region);
 

@@ -5,7 +5,7 @@
 //!
 //! 1. The side with the lower token keeps its socket. It reads from the other's, the *detour*,
 //!    and sends [`Kind::Invite`].
-//! 2. The other side, once invited and with nothing left to write, closes the detour and writes
+//! 2. The other side, once invited and with nothing left to write, ends the detour and writes
 //!    to the kept socket from then on.
 //! 3. The end of the detour tells the first side to read from its own socket.
 
@@ -29,7 +29,13 @@ pub(super) const GATHER_LIMIT: usize = 64 << 10;
 
 enum Detour {
     Reading(Socket),
-    Writing { socket: Socket, invited: bool },
+    Writing {
+        socket: Socket,
+        invited: bool,
+    },
+    /// All is written, and the peer has yet to read it. If we closed the socket, the kernel would
+    /// give up on a peer that computes for some minutes.
+    Draining(Socket),
 }
 
 /// Who made the connection.
@@ -150,7 +156,7 @@ impl Connection {
 
     /// Writes what is queued, as far as the kernel takes it.
     #[inline]
-    pub(super) fn write(&mut self, poller: &Poller, pool: &mut BufferPool) {
+    pub(super) fn write(&mut self, pool: &mut BufferPool) {
         if !self.outbound.is_empty() {
             let socket = match &mut self.detour {
                 Some(Detour::Writing { socket, .. }) => socket,
@@ -163,7 +169,7 @@ impl Connection {
         }
         self.full = !self.outbound.is_empty();
         if !self.full && matches!(self.detour, Some(Detour::Writing { invited: true, .. })) {
-            self.end_detour(poller);
+            self.leave_detour();
         }
     }
 
@@ -173,10 +179,34 @@ impl Connection {
         self.broken.get_or_insert(error);
         self.outbound.abandon(pool);
         self.full = false;
+        if let Some(Detour::Reading(socket)) = &self.detour {
+            // It is read to its end, which a peer that never got our hello must be asked for.
+            socket.shut_down_writing();
+        }
+    }
+
+    fn leave_detour(&mut self) {
+        self.detour = match self.detour.take() {
+            Some(Detour::Writing { socket, .. }) => {
+                socket.shut_down_writing();
+                Some(Detour::Draining(socket))
+            }
+            other => other,
+        };
+    }
+
+    /// Closes a detour that we have left, if the peer has too.
+    pub(super) fn reap_detour(&mut self, poller: &Poller) {
+        if matches!(&self.detour, Some(Detour::Draining(socket)) if socket.has_ended()) {
+            self.end_detour(poller);
+        }
     }
 
     fn end_detour(&mut self, poller: &Poller) {
-        if let Some(Detour::Reading(socket) | Detour::Writing { socket, .. }) = self.detour.take() {
+        if let Some(
+            Detour::Reading(socket) | Detour::Writing { socket, .. } | Detour::Draining(socket),
+        ) = self.detour.take()
+        {
             socket.shut_down_writing();
             socket.close(poller);
         }
@@ -198,7 +228,9 @@ impl Connection {
                 .describe(error!(ConnectionReset, "the peer has exited or closed the connection")),
             Ok(Read::End) => self
                 .describe(error!(ConnectionReset, "the connection ended in the middle of a frame")),
-            Ok(Read::Nothing) if self.broken.is_some() => Status::ConnectionReset.into(),
+            Ok(Read::Nothing) if self.broken.is_some() && !on_detour => {
+                Status::ConnectionReset.into()
+            }
             Ok(read) => return Ok(read),
             Err(errno) => self.error_of(errno, socket.is_connecting()),
         };
@@ -234,6 +266,10 @@ impl Connection {
                 socket.watch(poller, token, reading)?;
                 self.socket.watch(poller, token, writing)
             }
+            Some(Detour::Draining(socket)) => {
+                socket.watch(poller, token, Interest::READ)?;
+                self.socket.watch(poller, token, Interest { read, write })
+            }
             Some(Detour::Writing { socket, .. }) => {
                 socket.watch(poller, token, writing)?;
                 self.socket.watch(poller, token, reading)
@@ -242,21 +278,24 @@ impl Connection {
     }
 
     /// Lets go of the user's memory, and tells the peer that nothing more is coming.
-    pub(super) fn shut_down(&mut self, poller: &Poller, pool: &mut BufferPool) {
+    pub(super) fn shut_down(&mut self, pool: &mut BufferPool) {
         (self.closed, self.full) = (true, false);
         self.outbound.abandon(pool);
         self.inbound.abandon();
         self.requests = Requests::default();
         self.socket.shut_down_writing();
-        if matches!(self.detour, Some(Detour::Writing { .. })) {
-            self.end_detour(poller);
-        }
+        self.leave_detour();
     }
 
-    /// Whether closing now could lose bytes that were reported as sent. A detour that we write
-    /// to is never at risk, since nothing comes in on it.
+    /// Whether closing now could lose bytes that were reported as sent.
     pub(super) fn has_undelivered(&self) -> bool {
-        self.outbound.written() > Ticket(0) && self.socket.has_undelivered()
+        let on_detour = match &self.detour {
+            Some(Detour::Writing { socket, .. } | Detour::Draining(socket)) => {
+                socket.has_undelivered()
+            }
+            _ => false,
+        };
+        on_detour || self.socket.has_undelivered()
     }
 
     pub(super) fn close(mut self, poller: &Poller) {

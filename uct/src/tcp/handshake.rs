@@ -2,6 +2,10 @@
 //!
 //! The side that dials sends its hello and then frames, without waiting for an answer, so a send
 //! completes even while the peer makes no progress.
+//!
+//! A dial is marked as shared only if its side knows of no connection with that peer. Two open
+//! shared dials have therefore crossed, and each side merges them on seeing the other's. If a side
+//! has closed its dial by then, the peer's merged connection ends, by that close or by a fault.
 
 use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
@@ -18,6 +22,14 @@ use super::socket::Socket;
 use super::wire::{ADDRESS, Address, Fault, FrameHeader, Hello, Kind, MAGIC, VERSION};
 use crate::Route;
 use crate::lobby::Verdict;
+
+/// Our connections with one peer, closed ones that still linger included.
+#[derive(Default)]
+pub(super) struct Acquaintance {
+    pub(super) connections: usize,
+    /// The latest that both sides may use.
+    shared: Option<Key>,
+}
 
 /// As much of a hello as has arrived.
 pub(super) struct PartialHello {
@@ -80,8 +92,8 @@ impl Tcp {
 
     /// The connection that `peer` has made to us and that we can share, or else a new one.
     pub(super) fn adopt_or_dial(&mut self, peer: Address) -> Result<Key> {
-        let shared = self.shared.get(&peer.token).copied();
-        if let Some(key) = shared
+        let known = self.peers.get(&peer.token);
+        if let Some(key) = known.and_then(|known| known.shared)
             && let Some(connection) = self.connections.get_mut(key)
             && connection.origin == Origin::Peer
             && connection.is_usable()
@@ -90,7 +102,7 @@ impl Tcp {
             return Ok(key);
         }
 
-        let sharing = shared.is_none() && peer.token != self.address.token;
+        let sharing = known.is_none() && peer.token != self.address.token;
         let hello = Hello {
             magic: MAGIC,
             version: VERSION,
@@ -104,7 +116,7 @@ impl Tcp {
             hello.put(&mut bytes);
             Hello::SIZE
         });
-        connection.write(&self.poller, &mut self.pool);
+        connection.write(&mut self.pool);
         if let Some(error) = connection.broken {
             return Err(error);
         }
@@ -112,10 +124,11 @@ impl Tcp {
     }
 
     fn add(&mut self, connection: Connection, sharing: bool) -> Key {
-        let peer = connection.peer_token;
+        let known = self.peers.entry(connection.peer_token).or_default();
         let key = self.connections.insert(connection);
+        known.connections += 1;
         if sharing {
-            self.shared.entry(peer).or_insert(key);
+            known.shared = Some(key);
         }
         self.settle(key);
         key
@@ -130,7 +143,8 @@ impl Tcp {
             let peer =
                 net::getpeername(&fd).ok().flatten().and_then(|a| SocketAddr::try_from(a).ok());
             let (socket, sharing) = (Socket::accepted(fd, peer), hello.shared != 0);
-            let key = if let Some(&key) = self.shared.get(&hello.from).filter(|_| sharing)
+            let key = if let Some(key) =
+                self.peers.get(&hello.from).and_then(|known| known.shared).filter(|_| sharing)
                 && let Some(connection) = self.connections.get_mut(key)
                 && connection.origin == Origin::Us
                 && connection.is_usable()

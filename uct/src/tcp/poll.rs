@@ -31,6 +31,8 @@ const SWEEP_PERIOD: Duration = Duration::from_millis(5);
 pub(super) struct Round {
     /// How many of the readable connections are still to have their turn. `None` between rounds.
     turns: Option<usize>,
+    /// How many more events other than frames it may report.
+    news: usize,
     frames: u32,
     reads: u32,
     /// The last read of this turn took all there was.
@@ -97,7 +99,7 @@ impl Tcp {
     #[inline]
     pub(super) fn write(&mut self, key: Key) {
         if let Some(connection) = self.connections.get_mut(key) {
-            connection.write(&self.poller, &mut self.pool);
+            connection.write(&mut self.pool);
             self.settle(key);
         }
     }
@@ -133,7 +135,10 @@ impl Tcp {
             if ready.write {
                 self.write(key);
             }
-            if ready.read {
+            if ready.read
+                && let Some(connection) = self.connections.get_mut(key)
+            {
+                connection.reap_detour(&self.poller);
                 self.mark_readable(key);
             }
         }
@@ -171,13 +176,14 @@ impl Tcp {
         for place in 0..self.hot.len() {
             self.mark_readable(self.hot[place]);
         }
-        self.round = Round { turns: Some(self.readable.len()), ..Round::default() };
+        let news = 2 * self.news.len() + FRAME_BATCH as usize;
+        self.round = Round { turns: Some(self.readable.len()), news, ..Round::default() };
     }
 
     /// Ends the turn of the first readable connection. With `more`, it gets one in the next round.
     fn end_turn(&mut self, more: bool) {
         let turns = self.round.turns.map(|turns| turns.saturating_sub(1));
-        self.round = Round { turns, ..Round::default() };
+        self.round = Round { turns, news: self.round.news, ..Round::default() };
         let Some(key) = self.readable.pop_front() else { return };
         let Some(connection) = self.connections.get_mut(key) else { return };
         connection.inbound.release(&mut self.pool);
@@ -194,6 +200,9 @@ impl Tcp {
             self.end_turn(false);
             return None;
         };
+        if !connection.closed && std::mem::take(&mut connection.owed.accepted) {
+            return Some(Found::Plain(Event::Accepted { endpoint: Endpoint(key) }));
+        }
         if self.round.frames == FRAME_BATCH {
             self.end_turn(true);
             return None;
@@ -259,7 +268,9 @@ impl Tcp {
                 let error = connection.describe(Fault::reported(id));
                 return self.fail(key, error);
             }
-            Kind::Invite => connection.accept_invitation().then_some(()).ok_or(Fault::Malformed),
+            Kind::Invite => {
+                connection.accept_invitation().then_some(()).ok_or(Fault::NothingToMerge)
+            }
             Kind::Reply => {
                 connection.requests.answer(body, connection.outbound.written()).map(|ticket| {
                     found = ticket.map(|ticket| Found::Fetched { ticket, len });
@@ -287,7 +298,7 @@ impl Tcp {
         let connection = self.connections.get_mut(key)?;
         if connection.broken.is_none() {
             connection.outbound.push_frame((Kind::Fault, fault as u8), 0, &mut self.pool, |_| 0);
-            connection.write(&self.poller, &mut self.pool);
+            connection.write(&mut self.pool);
         }
         let error = connection.describe(fault.found());
         self.fail(key, error)
@@ -334,7 +345,10 @@ impl Tcp {
             self.start_round();
         }
         let (key, found) = loop {
-            if let Some(event) = self.next_news() {
+            if self.round.news > 0
+                && let Some(event) = self.next_news()
+            {
+                self.round.news -= 1;
                 return Some(event);
             }
             match self.readable.front().filter(|_| self.round.turns > Some(0)) {
@@ -344,8 +358,6 @@ impl Tcp {
                     }
                 }
                 None => {
-                    // What this completes is news for the next round, or a user who sends on
-                    // every completion could keep this one going.
                     self.write_gathered();
                     self.round.turns = None;
                     self.busy = self.ask_every_round

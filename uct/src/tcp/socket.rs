@@ -1,6 +1,7 @@
 //! A non-blocking TCP socket: its options, and reading and writing scattered memory.
 #![allow(unsafe_code)]
 
+use std::cell::Cell;
 use std::io::{IoSlice, IoSliceMut};
 use std::net::SocketAddr;
 use std::ops::RangeInclusive;
@@ -28,6 +29,7 @@ pub(super) struct Socket {
     local: bool,
     /// It is still under the connect timeout.
     connecting: bool,
+    shut: Cell<bool>,
 }
 
 fn open(address: SocketAddr, config: &TcpConfig) -> Result<OwnedFd> {
@@ -94,7 +96,7 @@ pub(super) fn bind(mut address: SocketAddr, config: &TcpConfig) -> Result<(Owned
 impl Socket {
     pub(super) fn accepted(fd: OwnedFd, peer: Option<SocketAddr>) -> Self {
         let local = peer.is_some_and(|peer| peer.ip().is_loopback());
-        Self { fd, watched: Interest::NONE, local, connecting: false }
+        Self { fd, watched: Interest::NONE, local, connecting: false, shut: Cell::new(false) }
     }
 
     /// Starts to connect. The outcome shows on the first write that does not find it busy.
@@ -131,8 +133,17 @@ impl Socket {
     }
 
     pub(super) fn shut_down_writing(&self) {
+        self.shut.set(true);
         // Fails only if the connection is already over.
         let _ = net::shutdown(&self.fd, Shutdown::Write);
+    }
+
+    /// Whether a socket on which nothing is expected has been closed by its peer.
+    pub(super) fn has_ended(&self) -> bool {
+        !matches!(
+            net::recv(&self.fd, &mut [0; 1], RecvFlags::DONTWAIT),
+            Err(Errno::AGAIN | Errno::INTR)
+        )
     }
 
     /// Whether resetting the connection now could lose bytes that were written.
@@ -142,8 +153,8 @@ impl Socket {
         let mut bytes: libc::c_int = 0;
         // SAFETY: both requests write one int.
         let failed = unsafe { libc::ioctl(self.fd.as_raw_fd(), request, &mut bytes) } != 0;
-        // After a reset the count stays, but nothing more will be delivered.
-        !failed && bytes > 0 && net::getpeername(&self.fd).is_ok()
+        // The end of the stream counts as a byte. After a reset, nothing more will be delivered.
+        !failed && bytes > self.shut.get().into() && net::getpeername(&self.fd).is_ok()
     }
 
     /// Writes what the kernel will take now, which may be nothing.

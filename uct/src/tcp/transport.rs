@@ -1,6 +1,7 @@
 //! The `tcp` interface: its state, and starting operations.
 #![allow(unsafe_code)]
 
+use std::collections::hash_map::Entry;
 use std::collections::{HashMap, VecDeque};
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -15,7 +16,8 @@ use ucs::{Result, Status, log};
 
 use super::buffer::BufferPool;
 use super::connection::{Connection, GATHER_LIMIT};
-use super::handshake::PartialHello;
+use super::handshake::{Acquaintance, PartialHello};
+use super::inbound::Read;
 use super::poll::Round;
 use super::rma::{Delivery, Responder};
 use super::wire::{ADDRESS, Address, AtomicBody, GetBody, Kind, Place};
@@ -28,8 +30,8 @@ pub(crate) struct Tcp {
     /// Whether a round has anything to do, so that an idle one tests one flag.
     pub(crate) busy: bool,
     pub(super) connections: Slab<Connection>,
-    /// The one connection with each peer that both sides may use.
-    pub(super) shared: HashMap<u128, Key>,
+    /// By the token of the peer's interface.
+    pub(super) peers: HashMap<u128, Acquaintance>,
     pub(super) round: Round,
     /// Connections that may have an event other than a frame.
     pub(super) news: VecDeque<Key>,
@@ -79,7 +81,7 @@ impl Tcp {
         Ok(Self {
             busy: false,
             connections: Slab::default(),
-            shared: HashMap::new(),
+            peers: HashMap::new(),
             round: Round::default(),
             news: VecDeque::new(),
             last_words: None,
@@ -141,7 +143,7 @@ impl Tcp {
         let write = !gather && !connection.full;
         if write {
             connection.gathering = self.config.gather;
-            connection.write(&self.poller, &mut self.pool);
+            connection.write(&mut self.pool);
         }
         let done = !matches!(need, Need::Reply) && connection.outbound.written() >= ticket;
         if !done {
@@ -175,15 +177,18 @@ impl Tcp {
     /// Ends the user's use of a connection. It lingers until the peer closes too.
     pub(super) fn shut_down(&mut self, key: Key) {
         let Some(connection) = self.connections.get_mut(key).filter(|c| !c.closed) else { return };
-        connection.shut_down(&self.poller, &mut self.pool);
+        connection.shut_down(&mut self.pool);
         self.cool(|connection| connection.closed);
         self.settle(key);
     }
 
     pub(super) fn remove(&mut self, key: Key) {
         if let Some(connection) = self.connections.remove(key) {
-            if self.shared.get(&connection.peer_token) == Some(&key) {
-                self.shared.remove(&connection.peer_token);
+            if let Entry::Occupied(mut known) = self.peers.entry(connection.peer_token) {
+                known.get_mut().connections -= 1;
+                if known.get().connections == 0 {
+                    known.remove();
+                }
             }
             connection.close(&self.poller);
         }
@@ -350,7 +355,7 @@ unsafe impl Transport for Tcp {
         }
         let connection = self.connections.get_mut(endpoint.0).ok_or(Status::NotConnected)?;
         (connection.unflushed, connection.gathering) = (false, false);
-        connection.write(&self.poller, &mut self.pool);
+        connection.write(&mut self.pool);
         let ticket = connection.outbound.queued();
         let done = connection.completed() >= ticket;
         if !done {
@@ -396,9 +401,8 @@ impl Drop for Tcp {
             let keys: Vec<_> = self.connections.iter().map(|(key, _)| key).collect();
             for key in keys {
                 if let Some(connection) = self.connections.get_mut(key) {
-                    connection.inbound.abandon();
-                    while let Ok(super::inbound::Read::Full) =
-                        connection.read(&self.poller, &mut self.pool)
+                    connection.shut_down(&mut self.pool);
+                    while let Ok(Read::Full) = connection.read(&self.poller, &mut self.pool)
                         && start.elapsed() < self.config.linger
                     {}
                 }

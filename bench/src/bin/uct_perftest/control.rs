@@ -12,7 +12,7 @@ use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags};
 use serde::{Deserialize, Serialize};
 use ucs::sys::wait_readable;
-use ucs::{Error, OsContext, Result, error};
+use ucs::{Error, OsContext, Result, Status, error};
 
 use crate::params::Params;
 
@@ -22,6 +22,8 @@ const MAX_LINE: usize = 1 << 20;
 pub(crate) const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long the peer may make no visible progress. Filling gigabytes of buffers is slow.
 pub(crate) const STALL_TIMEOUT: Duration = Duration::from_secs(120);
+/// How long a side whose connection broke waits to hear the peer's own account of why.
+const EXPLANATION_TIMEOUT: Duration = Duration::from_millis(500);
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -35,11 +37,18 @@ pub(crate) enum Note {
     Ready,
     /// The sender is still in a phase that the receiver cannot see.
     Alive,
-    Failed(String),
+    Failed {
+        status: i8,
+        why: String,
+    },
     Quit,
 }
 
 impl Note {
+    pub(crate) fn failed(error: &Error) -> Self {
+        Self::Failed { status: error.status().code(), why: error.to_string() }
+    }
+
     pub(crate) fn run(params: &Params) -> Self {
         Self::Run { version: VERSION, params: params.clone() }
     }
@@ -48,6 +57,7 @@ impl Note {
 pub(crate) struct Control {
     socket: OwnedFd,
     received: Vec<u8>,
+    peer_failure: Option<Error>,
     /// The peer process, if we started it.
     child: Option<Child>,
 }
@@ -56,7 +66,7 @@ impl Control {
     fn over_tcp(stream: TcpStream) -> Result<Self> {
         stream.set_nodelay(true).doing("setting up the connection")?;
         stream.set_write_timeout(Some(GREETING_TIMEOUT)).doing("setting up the connection")?;
-        Ok(Self { socket: stream.into(), received: Vec::new(), child: None })
+        Ok(Self { socket: stream.into(), received: Vec::new(), peer_failure: None, child: None })
     }
 
     /// Waits for one client, for as long as that takes.
@@ -102,12 +112,17 @@ impl Control {
         command.arg("--serve-parent").args(cpu.map(|cpu| format!("-c{cpu}")));
         let child =
             command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).spawn().doing(action)?;
-        Ok(Self { socket: ours.into(), received: Vec::new(), child: Some(child) })
+        Ok(Self {
+            socket: ours.into(),
+            received: Vec::new(),
+            peer_failure: None,
+            child: Some(child),
+        })
     }
 
     pub(crate) fn to_parent() -> Result<Self> {
         let socket = std::io::stdin().as_fd().try_clone_to_owned().doing("using standard input")?;
-        Ok(Self { socket, received: Vec::new(), child: None })
+        Ok(Self { socket, received: Vec::new(), peer_failure: None, child: None })
     }
 
     pub(crate) fn send(&mut self, note: &Note) -> Result<()> {
@@ -151,14 +166,32 @@ impl Control {
         let end = self.received.iter().position(|&byte| byte == b'\n').unwrap_or_default();
         let line: Vec<_> = self.received.drain(..=end).collect();
         match serde_json::from_slice(&line).map_err(not_a_peer)? {
-            Note::Failed(why) => {
-                Err(error!(Io, "the peer failed: {}", why.replace(char::is_control, " ")))
+            Note::Failed { status, why } => {
+                let why = format!("the peer failed: {}", why.replace(char::is_control, " "));
+                Err(self
+                    .peer_failure
+                    .insert(Error::new(Status::from_code(status).unwrap_or(Status::Io), why))
+                    .clone())
             }
             Note::Run { version, .. } if version != VERSION => {
                 Err(not_a_peer("its version differs"))
             }
             note => Ok(Some(note)),
         }
+    }
+
+    /// Tells the peer of our failure. If ours is only that the peer has gone, returns the peer's.
+    pub(crate) fn share_failure(&mut self, error: Error) -> Error {
+        // The peer may be past hearing.
+        let _ = self.send(&Note::failed(&error));
+        if !matches!(
+            error.status(),
+            Status::ConnectionReset | Status::Unreachable | Status::InvalidAddress
+        ) {
+            return error;
+        }
+        while self.peer_failure.is_none() && self.receive(EXPLANATION_TIMEOUT).is_ok() {}
+        self.peer_failure.take().unwrap_or(error)
     }
 
     pub(crate) fn receive(&mut self, timeout: Duration) -> Result<Note> {

@@ -28,10 +28,7 @@ use report::{Report, print_description};
 use run::Run;
 use rustix::thread::{CpuSet, sched_setaffinity};
 use ucp::{Config, NameList, Settings};
-use ucs::{Error, OsContext, Result, Status, error};
-
-/// How long a side whose connection broke waits to hear the peer's own account of why.
-const EXPLANATION_TIMEOUT: Duration = Duration::from_millis(500);
+use ucs::{OsContext, Result, error};
 
 fn pin(cpus: &[usize]) -> Result<()> {
     let mut set = CpuSet::new();
@@ -45,22 +42,6 @@ fn pin(cpus: &[usize]) -> Result<()> {
         return Ok(());
     }
     sched_setaffinity(None, &set).doing(format_args!("-c: moving to processors {cpus:?}"))
-}
-
-/// Tells the peer of our failure. If ours is only that the peer has gone, returns the peer's.
-fn share_failure(control: &mut Control, error: Error) -> Error {
-    // The peer may be past hearing.
-    let _ = control.send(&Note::Failed(error.to_string()));
-    if error.status() == Status::ConnectionReset {
-        loop {
-            match control.receive(EXPLANATION_TIMEOUT) {
-                Ok(_) => {}
-                Err(theirs) if theirs.status() == Status::Io => return theirs,
-                Err(_) => break,
-            }
-        }
-    }
-    error
 }
 
 /// The side that chooses the tests and reports them.
@@ -87,7 +68,7 @@ impl Client<'_> {
             Run { params, peer: Peer::new(Some(control), Role::Client), rank, on_tick }
                 .execute(config)
         });
-        result.map_err(|error| share_failure(control, error))
+        result.map_err(|error| control.share_failure(error))
     }
 
     /// Starts the peer of `--pair`, in place of one that has failed.
@@ -114,18 +95,13 @@ fn serve(control: &mut Control, flags: &Flags, config: &Config) -> Result<()> {
 }
 
 fn run_server(flags: &Flags, config: &Config) -> Result<()> {
-    pin(&flags.cpus).or_else(|error| {
-        if flags.serve_parent {
-            Control::to_parent()?.send(&Note::Failed(error.to_string()))?;
-        }
-        Err(error)
-    })?;
     let mut control = if flags.serve_parent {
         Control::to_parent()?
     } else {
         Control::accept(flags.port, flags.ipv6, &mut std::io::stdout())?
     };
-    serve(&mut control, flags, config).map_err(|error| share_failure(&mut control, error))
+    let served = pin(&flags.cpus).and_then(|()| serve(&mut control, flags, config));
+    served.map_err(|error| control.share_failure(error))
 }
 
 fn run_client(flags: &Flags, config: Config) -> Result<()> {

@@ -75,9 +75,10 @@ pub(super) fn puts_and_gets_agree_with_a_model(settings: &str) {
             let (address, zcopy) = (key.start() + offset as u64, zcopy || len > max_copy);
             let mut bytes = payload(n as u64, len);
             let parts = thirds((&mut bytes[..]).into());
-            // SAFETY: each runs to its end while `bytes` is left alone.
             match (is_put, zcopy) {
+                // SAFETY: it runs to its end while `bytes` is left alone.
                 (true, true) => pair.run(|i, e| unsafe { i.put_zcopy(e, &parts, &key, address) }).map(drop),
+                // SAFETY: as above.
                 (false, true) => pair.run(|i, e| unsafe { i.get_zcopy(e, &parts, &key, address) }).map(drop),
                 (true, false) => pair.start(|i, e| i.put(e, &bytes, &key, address)).map(drop),
                 (false, false) => get(&mut pair, &key, address, len).map(|got| bytes = got),

@@ -112,10 +112,8 @@ pub(super) fn sizes_past_the_limits_are_refused(settings: &str) {
     for (header, parts) in [(0, &[bytes[..].into()][..]), (limits.max_header + 1, &[]), (0, &many)]
     {
         // SAFETY: nothing is started.
-        assert_eq!(
-            unsafe { near.interface.am_zcopy(endpoint, 0, &bytes[..header], parts) },
-            Err(expected)
-        );
+        let refused = unsafe { near.interface.am_zcopy(endpoint, 0, &bytes[..header], parts) };
+        assert_eq!(refused, Err(expected));
     }
 }
 
