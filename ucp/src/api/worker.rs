@@ -146,7 +146,10 @@ impl Worker {
     #[inline(always)]
     pub fn tag_recv<B: RecvBuffer>(&self, tag: u64, mask: u64, buffer: B) -> RecvRequest<B> {
         let (handle, receive) = Handle::start(&self.shared, tag, buffer, B::sink);
-        self.shared.with_engine(|engine| engine.tag_recv(mask, receive));
+        self.shared.with_engine(
+            #[inline(always)]
+            |engine| engine.tag_recv(mask, receive),
+        );
         RecvRequest(handle)
     }
 

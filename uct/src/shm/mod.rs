@@ -4,7 +4,7 @@
 mod allocation;
 mod budget;
 mod channel;
-mod reply;
+mod prefetch;
 pub(crate) mod ring;
 mod segment;
 pub(crate) mod signal;

@@ -14,7 +14,7 @@ use ucs::{Error, Result, Status, error, log};
 
 use super::budget::Budget;
 use super::channel::Channel;
-use super::reply::ReplyLine;
+use super::prefetch::NextLine;
 use super::ring::{Fetched, Offered};
 use super::segment::{MAX_CHANNELS, MappedDoorbell};
 use super::socket::{self, Greeting, Received};
@@ -51,7 +51,7 @@ enum Notice {
 pub(crate) struct Shm {
     channels: Slab<Channel>,
     watched: Watchlist,
-    reply: ReplyLine,
+    next_line: NextLine,
     /// This round's place in `watched`, and the records it has taken there.
     cursor: usize,
     taken: u32,
@@ -84,7 +84,7 @@ impl Shm {
         Ok(Self {
             channels: Slab::default(),
             watched: Watchlist::default(),
-            reply: ReplyLine::default(),
+            next_line: NextLine::default(),
             cursor: 0,
             taken: 0,
             chores_done: false,
@@ -317,7 +317,7 @@ impl Shm {
         match self.channels.get_mut(endpoint.0) {
             Some(channel) => {
                 let sent = channel.send_plain(id, header, payload);
-                self.reply = ReplyLine(channel.tx.next_line());
+                self.next_line.note_send(channel.tx.next_line());
                 sent
             }
             None => false,
@@ -334,7 +334,7 @@ impl Shm {
             let Some(channel) = self.channels.get_mut(key) else { continue };
             for _ in 0..RING_BATCH {
                 let offered = channel.rx.offer(|id, data| {
-                    self.reply.prepare();
+                    self.next_line.note_arrival();
                     take(Endpoint(key), id, data)
                 });
                 match offered {
