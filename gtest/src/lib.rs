@@ -103,3 +103,7 @@ macro_rules! for_each_variant {
         }
     };
 }
+
+#[cfg(doctest)]
+#[doc = include_str!("../../README.md")]
+struct Readme;
