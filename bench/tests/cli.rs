@@ -24,7 +24,7 @@ fn start(program: &str, words: &str) -> Running {
     let (settings, flags): (Vec<_>, Vec<_>) =
         words.split_whitespace().partition(|word| word.starts_with("UCX_"));
     let mut command = Command::new(program);
-    command.args(flags).env_clear().env("UCX_NET_DEVICES", "lo");
+    command.args(flags).env_clear().env("UCX_NET_DEVICES", "lo").env("UCX_CMA_ALLOW_PTRACE", "y");
     command.envs(settings.iter().filter_map(|setting| setting.split_once('=')));
     Running(command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap())
 }

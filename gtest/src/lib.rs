@@ -83,7 +83,8 @@ pub fn assert_same(found: &[u8], expected: &[u8]) {
 
 /// Settings that keep to loopback, changed by `NAME=value` words. The environment is ignored.
 pub fn config(settings: &str) -> Config {
-    let mut config = Config::from_vars([("UCX_NET_DEVICES", "lo")]).unwrap();
+    let mut config =
+        Config::from_vars([("UCX_NET_DEVICES", "lo"), ("UCX_CMA_ALLOW_PTRACE", "y")]).unwrap();
     for setting in settings.split_whitespace() {
         let (name, value) = setting.split_once('=').expect("a setting is NAME=value");
         config.set(name, value).unwrap();

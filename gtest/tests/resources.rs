@@ -10,6 +10,7 @@ use std::time::Duration;
 use gtest::workers::{EXACT, Pair, worker};
 use gtest::{for_a_while, until};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::thread::{CapabilitySet, CapabilitySets, capabilities, set_capabilities};
 use ucp::{Iov, Status};
 
 thread_local! {
@@ -166,5 +167,30 @@ fn running_out_of_descriptors_is_an_error_on_both_sides_and_passes() {
         until("a later message", || {
             near.progress() + far.progress() == 0 && far.tag_probe(2, EXACT).is_some()
         });
+    }
+}
+
+/// The kernel counts descriptors in unread greetings against the limit of an unprivileged user.
+#[test]
+fn shm_connects_wait_while_too_many_descriptors_are_in_flight() {
+    const ENDPOINTS: u64 = 70;
+    let (_alone, near, far) = (alone(), worker("TLS=sm"), worker("TLS=sm"));
+    let privileges = capabilities(None).unwrap();
+    set_capabilities(None, CapabilitySets { effective: CapabilitySet::empty(), ..privileges })
+        .unwrap();
+    let limit = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: Some(124), ..limit }).unwrap();
+    let start = |tag| near.connect(far.address()).map(|endpoint| endpoint.tag_send(tag, "x"));
+    let sends: Result<Vec<_>, _> = (0..ENDPOINTS).map(start).collect();
+    setrlimit(Resource::Nofile, limit).unwrap();
+    set_capabilities(None, privileges).unwrap();
+
+    let sends = sends.unwrap();
+    assert!(sends.iter().any(|send| !send.is_complete()), "the limit was not reached");
+    for (send, tag) in sends.into_iter().zip(0..) {
+        until("a message", || {
+            near.progress() + far.progress() == 0 && far.tag_probe(tag, EXACT).is_some()
+        });
+        assert_eq!(send.wait().0, Ok(()));
     }
 }

@@ -74,6 +74,40 @@ impl Pacer {
     }
 }
 
+/// Idle turns between two readings of the clock. Most waits are shorter, and never read it.
+const TURNS_PER_READING: u32 = 256;
+const TURNS_PER_YIELD: u32 = 16;
+/// A reply that is on its way has come by then.
+const SPIN_BEFORE_YIELD: Duration = Duration::from_micros(50);
+
+/// A busy wait that starts to yield the processor once it has gone on, in case the process that
+/// it waits for needs the same one.
+#[derive(Debug, Default)]
+pub struct Spin {
+    turns: u32,
+    since: Option<Instant>,
+}
+
+impl Spin {
+    /// Call on each turn that found nothing. Now and then it returns how long that has been so.
+    #[inline(always)]
+    pub fn idle(&mut self) -> Option<Duration> {
+        self.turns += 1;
+        (self.turns >= TURNS_PER_READING).then(|| self.read_clock())
+    }
+
+    #[cold]
+    fn read_clock(&mut self) -> Duration {
+        let idle_for = self.since.get_or_insert_with(Instant::now).elapsed();
+        self.turns = 0;
+        if idle_for > SPIN_BEFORE_YIELD {
+            std::thread::yield_now();
+            self.turns = TURNS_PER_READING - TURNS_PER_YIELD;
+        }
+        idle_for
+    }
+}
+
 /// Something to do at most once in a given period.
 #[derive(Debug, Default)]
 pub struct Every {

@@ -6,4 +6,5 @@ mod lifecycle;
 mod matching;
 mod processes;
 mod selection;
+mod threads;
 mod transfers;

@@ -8,18 +8,13 @@ use std::time::Instant;
 use ucs::Result;
 use ucs::pool::Pool;
 use ucs::slab::Key;
+use ucs::time::Spin;
 use uct::Started;
 
 use super::slot::{Handle, Slot, run_borrowed};
 use super::{Endpoint, RecvBuffer, RecvError, RecvRequest};
 use crate::engine::{Engine, Request};
 use crate::{Address, Context, TagInfo};
-
-/// Idle progress calls between two looks at a wait's deadline.
-const CALLS_PER_CLOCK: u32 = 64;
-/// Idle progress calls after which a wait starts to yield the processor, in case the peer needs
-/// it. At about 15 ns a call, a reply that is on its way has come by then.
-const CALLS_BEFORE_YIELD: u32 = 8192;
 
 /// What a worker's handles share. No code of the user's but its logger runs while the engine is
 /// borrowed.
@@ -77,19 +72,19 @@ impl Shared {
     /// Makes progress until `request` has finished. Returns false if `deadline` came first.
     #[inline(never)]
     pub(super) fn progress_until(&self, deadline: Option<Instant>, request: &Request) -> bool {
-        let (mut calls, mut idle) = (0u32, 0u32);
+        let mut spin = Spin::default();
         while !request.is_finished() {
-            idle = if self.progress() == 0 { idle.saturating_add(1) } else { 0 };
-            // A busy call may have copied megabytes, so it is followed by a look too.
-            if idle == 0 || calls % CALLS_PER_CLOCK == 0 || idle > CALLS_BEFORE_YIELD {
-                if deadline.is_some_and(|deadline| Instant::now() >= deadline) {
-                    return request.is_finished();
+            // A busy call may have copied megabytes, so it is followed by a look at the time too.
+            let is_time_to_look = match self.progress() {
+                0 => spin.idle().is_some(),
+                _ => {
+                    spin = Spin::default();
+                    true
                 }
-                if idle > CALLS_BEFORE_YIELD {
-                    std::thread::yield_now();
-                }
+            };
+            if is_time_to_look && deadline.is_some_and(|deadline| Instant::now() >= deadline) {
+                return request.is_finished();
             }
-            calls = calls.wrapping_add(1);
         }
         true
     }

@@ -149,3 +149,24 @@ pub struct Capabilities {
     /// Nanoseconds for a short message to reach the peer.
     pub latency_ns: f64,
 }
+
+impl Capabilities {
+    /// Those of a transport that copies its messages, and whose put, get and atomics are this
+    /// thread's own loads and stores.
+    pub(crate) fn of_direct_access(messages: Mode, latency_ns: f64) -> Self {
+        // Cost: `uct_perftest --pair -x shm -t get_bw`.
+        let direct = Mode { max: usize::MAX, cost: Cost::new(20.0, 45.0) };
+        let direct = Operation { copy: direct, zcopy: direct };
+        Self {
+            am: Operation { copy: messages, zcopy: Mode::default() },
+            put: direct,
+            get: direct,
+            max_header: 0,
+            max_iov: usize::MAX,
+            atomics32: AtomicOps::all(),
+            atomics64: AtomicOps::all(),
+            one_sided: true,
+            latency_ns,
+        }
+    }
+}

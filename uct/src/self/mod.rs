@@ -14,9 +14,9 @@ use ucs::{Result, Status, error};
 use crate::interface::{AnyTransport, direct_access};
 use crate::memory::{Extent, Span, Target, WindowTable};
 use crate::{
-    Access, Allocation, Atomic, AtomicOps, Capabilities, Component, Device, DomainAttributes,
-    Endpoint, Event, Interface, InterfaceParams, IoVec, MemoryDomain, Mode, Operation, Region,
-    RemoteKey, Route, Scope, Started, Transport,
+    Access, Allocation, Atomic, Capabilities, Component, Device, DomainAttributes, Endpoint, Event,
+    Interface, InterfaceParams, IoVec, MemoryDomain, Mode, Region, RemoteKey, Route, Scope,
+    Started, Transport,
 };
 
 const NAME: &str = "self";
@@ -59,21 +59,9 @@ impl MemoryDomain for SelfComponent {
     }
 
     fn open_interface(&self, device: &Device, _: &InterfaceParams) -> Result<Interface> {
-        // Costs: `uct_perftest -l -x self` with am_bw and get_bw.
-        let direct = Mode { max: usize::MAX, cost: Cost::new(20.0, 45.0) };
-        let direct = Operation { copy: direct, zcopy: direct };
-        let copy = Mode { max: MAX_MESSAGE, cost: Cost::new(15.0, 22.0) };
-        let capabilities = Capabilities {
-            am: Operation { copy, zcopy: Mode::default() },
-            put: direct,
-            get: direct,
-            max_header: 0,
-            max_iov: usize::MAX,
-            atomics32: AtomicOps::all(),
-            atomics64: AtomicOps::all(),
-            one_sided: true,
-            latency_ns: 20.0,
-        };
+        // Costs: `uct_perftest -l -x self -t am_bw`.
+        let messages = Mode { max: MAX_MESSAGE, cost: Cost::new(15.0, 22.0) };
+        let capabilities = Capabilities::of_direct_access(messages, 20.0);
         let transport = Loopback { id: ucs::sys::random(), ..Loopback::default() };
         Ok(Interface::of(device, capabilities, AnyTransport::Loopback(transport)))
     }

@@ -22,8 +22,8 @@ use ucs::cost::Cost;
 
 use crate::interface::AnyTransport;
 use crate::{
-    Access, Allocation, AtomicOps, Capabilities, Component, Device, DomainAttributes, Interface,
-    InterfaceParams, MemoryDomain, Mode, Operation, RemoteKey, Scope,
+    Access, Allocation, Capabilities, Component, Device, DomainAttributes, Interface,
+    InterfaceParams, MemoryDomain, Mode, RemoteKey, Scope,
 };
 
 const NAME: &str = "shm";
@@ -104,21 +104,9 @@ impl MemoryDomain for ShmDomain {
     }
 
     fn open_interface(&self, device: &Device, params: &InterfaceParams) -> Result<Interface> {
-        // Costs: `uct_perftest --pair -x shm` with am_lat, am_bw and get_bw.
-        let direct = Mode { max: usize::MAX, cost: Cost::new(20.0, 45.0) };
-        let direct = Operation { copy: direct, zcopy: direct };
-        let copy = Mode { max: MAX_MESSAGE, cost: Cost::new(20.0, 25.0) };
-        let capabilities = Capabilities {
-            am: Operation { copy, zcopy: Mode::default() },
-            put: direct,
-            get: direct,
-            max_header: 0,
-            max_iov: usize::MAX,
-            atomics32: AtomicOps::all(),
-            atomics64: AtomicOps::all(),
-            one_sided: true,
-            latency_ns: 150.0,
-        };
+        // Costs: `uct_perftest --pair -x shm` with am_bw and am_lat.
+        let messages = Mode { max: MAX_MESSAGE, cost: Cost::new(20.0, 25.0) };
+        let capabilities = Capabilities::of_direct_access(messages, 150.0);
         Ok(Interface::of(device, capabilities, AnyTransport::Shm(Shm::new(&self.0, params)?)))
     }
 

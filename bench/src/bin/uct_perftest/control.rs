@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags};
+use rustix::process::{PTracer, Pid, set_ptracer};
 use serde::{Deserialize, Serialize};
 use ucs::sys::wait_readable;
 use ucs::{Error, OsContext, Result, Status, error};
@@ -112,6 +113,8 @@ impl Control {
         command.arg("--serve-parent").args(cpu.map(|cpu| format!("-c{cpu}")));
         let child =
             command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).spawn().doing(action)?;
+        // Yama would keep the child from using cma on us. Without Yama this fails, harmlessly.
+        let _ = set_ptracer(PTracer::ProcessID(Pid::from_child(&child)));
         Ok(Self {
             socket: ours.into(),
             received: Vec::new(),

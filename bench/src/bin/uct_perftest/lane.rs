@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use ucp::Config;
 use ucs::config::Size;
+use ucs::time::Spin;
 use ucs::{Error, Result, Status, error};
 use uct::{
     Endpoint, Event, Interface, InterfaceParams, IoVec, MemoryDomain, Mode, Operation, Started,
@@ -113,12 +114,12 @@ impl<S: Sink> Lane<S> {
         peer: &mut Peer<'_>,
         mut done: impl FnMut(&Self) -> bool,
     ) -> Result<()> {
-        let mut spins = 0;
+        let mut spin = Spin::default();
         while !done(self) {
             if self.progress()? > 0 {
-                spins = 0;
+                spin = Spin::default();
             }
-            peer.idle(&mut spins)?;
+            peer.idle(&mut spin)?;
         }
         Ok(())
     }
@@ -130,7 +131,7 @@ impl<S: Sink> Lane<S> {
         peer: &mut Peer<'_>,
         mut operation: impl FnMut(&mut Interface, Endpoint, &mut S) -> Result<Started, Status>,
     ) -> Result<Started> {
-        let mut spins = 0;
+        let mut spin = Spin::default();
         loop {
             match operation(&mut self.interface, self.endpoint, &mut self.sink) {
                 Ok(started) => {
@@ -143,7 +144,7 @@ impl<S: Sink> Lane<S> {
                 Err(Status::NoResource | Status::NotConnected) => self.progress()?,
                 Err(status) => return Err(Error::from(status).context(self.interface.device())),
             };
-            peer.idle(&mut spins)?;
+            peer.idle(&mut spin)?;
         }
     }
 

@@ -1,15 +1,16 @@
 //! The other side of a test, as the test sees it: meeting it, and noticing that it is gone.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
+use ucs::time::Spin;
 use ucs::{Result, error};
 
 use crate::control::{Control, Note, STALL_TIMEOUT, not_a_peer};
 
-/// Idle turns of a wait after which it starts to yield the processor, in case the peer needs it.
-const SPINS_BEFORE_YIELD: u32 = 8192;
-/// Turns between two looks at the control connection, after those.
-const SPINS_PER_CHECK: u32 = 256;
+/// How long a wait is idle before it looks at the control connection.
+const CHECK_AFTER: Duration = Duration::from_millis(1);
+/// Turns of a barrier between two looks at the control connection.
+const TURNS_PER_CHECK: u32 = 256;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Role {
@@ -25,12 +26,12 @@ pub(crate) struct Peer<'a> {
     pub(crate) role: Role,
     /// The peer has reached the next barrier.
     ready: bool,
-    stalled_since: Instant,
+    last_heard: Instant,
 }
 
 impl<'a> Peer<'a> {
     pub(crate) fn new(control: Option<&'a mut Control>, role: Role) -> Self {
-        Self { control, role, ready: false, stalled_since: Instant::now() }
+        Self { control, role, ready: false, last_heard: Instant::now() }
     }
 
     /// Gives the peer `ours`, and returns what it gave us.
@@ -43,26 +44,20 @@ impl<'a> Peer<'a> {
         }
     }
 
-    /// Call on each turn of a wait that `spins` counts from 0. Fails if the peer has.
+    /// Call on each idle turn of a wait. Fails if the peer has, or if nothing has happened for long.
     #[inline(always)]
-    pub(crate) fn idle(&mut self, spins: &mut u32) -> Result<()> {
-        *spins = spins.wrapping_add(1);
-        if *spins < SPINS_BEFORE_YIELD { Ok(()) } else { self.idle_long(*spins) }
+    pub(crate) fn idle(&mut self, spin: &mut Spin) -> Result<()> {
+        match spin.idle() {
+            Some(idle_for) if idle_for > CHECK_AFTER => self.check(idle_for),
+            _ => Ok(()),
+        }
     }
 
     #[cold]
-    fn idle_long(&mut self, spins: u32) -> Result<()> {
-        if spins == SPINS_BEFORE_YIELD {
-            self.stalled_since = Instant::now();
-        }
-        std::thread::yield_now();
-        if spins.is_multiple_of(SPINS_PER_CHECK) { self.check() } else { Ok(()) }
-    }
-
-    fn check(&mut self) -> Result<()> {
+    fn check(&mut self, idle_for: Duration) -> Result<()> {
         if let Some(control) = &mut self.control {
             while let Some(note) = control.try_receive()? {
-                self.stalled_since = Instant::now();
+                self.last_heard = Instant::now();
                 match note {
                     Note::Alive => {}
                     Note::Ready if !self.ready => {
@@ -74,7 +69,7 @@ impl<'a> Peer<'a> {
                 }
             }
         }
-        if self.stalled_since.elapsed() > STALL_TIMEOUT {
+        if idle_for.min(self.last_heard.elapsed()) > STALL_TIMEOUT {
             return Err(error!(TimedOut, "the test made no progress for {STALL_TIMEOUT:?}"));
         }
         Ok(())
@@ -89,27 +84,22 @@ impl<'a> Peer<'a> {
     pub(crate) fn barrier(&mut self, mut progress: impl FnMut() -> Result<usize>) -> Result<()> {
         let Some(control) = &mut self.control else { return Ok(()) };
         control.send(&Note::Ready)?;
-        self.stalled_since = Instant::now();
-        let (mut turns, mut idle) = (0u32, 0u32);
+        let (mut turns, mut spin) = (0u32, Spin::default());
         while !std::mem::take(&mut self.ready) {
             match progress() {
-                Ok(count) => idle = if count == 0 { idle.saturating_add(1) } else { 0 },
+                Ok(0) => self.idle(&mut spin)?,
+                Ok(_) => spin = Spin::default(),
                 // A peer that has passed the last barrier may close before we have read its note.
-                Err(error) => return self.control_explains(error),
-            }
-            if idle > SPINS_BEFORE_YIELD {
-                std::thread::yield_now();
+                Err(error) => {
+                    self.check(Duration::ZERO)?;
+                    return if std::mem::take(&mut self.ready) { Ok(()) } else { Err(error) };
+                }
             }
             turns = turns.wrapping_add(1);
-            if turns % SPINS_PER_CHECK == 0 {
-                self.check()?;
+            if turns.is_multiple_of(TURNS_PER_CHECK) && !self.ready {
+                self.check(Duration::ZERO)?;
             }
         }
         Ok(())
-    }
-
-    fn control_explains(&mut self, error: ucs::Error) -> Result<()> {
-        self.check()?;
-        if std::mem::take(&mut self.ready) { Ok(()) } else { Err(error) }
     }
 }

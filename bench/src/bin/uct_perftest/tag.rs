@@ -7,6 +7,7 @@ use ucp::{
     Address, Config, Context, Endpoint, Iov, Memory, RecvBuffer, RecvRequest, SendBuffer,
     SendRequest, Worker,
 };
+use ucs::time::Spin;
 use ucs::{Result, Status};
 
 use crate::meter::Figures;
@@ -116,15 +117,15 @@ struct Tag<'a, S: SendBuffer, R: RecvBuffer> {
 impl<S: SendBuffer + Message, R: RecvBuffer + Message> Tag<'_, S, R> {
     #[inline(always)]
     fn spin(&self, peer: &mut Peer<'_>, mut done: impl FnMut() -> bool) -> Result<()> {
-        let mut spins = 0;
+        let mut spin = Spin::default();
         while !done() {
             if self.worker.progress() > 0 {
-                spins = 0;
+                spin = Spin::default();
                 if !done() {
                     self.endpoint.error().map_or(Ok(()), Err)?;
                 }
             }
-            peer.idle(&mut spins)?;
+            peer.idle(&mut spin)?;
         }
         Ok(())
     }
