@@ -2,10 +2,11 @@
 
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::time::Duration;
 
 use rustix::io::{Errno, fcntl_dupfd_cloexec};
 use rustix::net::{SocketFlags, accept_with, listen};
-use ucs::sys::{Interest, Poller};
+use ucs::sys::{Interest, Poller, wait_readable};
 use ucs::{OsContext, Result, log};
 
 /// Silent connections that are kept. One more closes the oldest. There is no deadline, since a
@@ -43,6 +44,12 @@ impl<S: Default> Lobby<S> {
         poller.watch(&listener, token_of(&listener), Interest::NONE, Interest::READ)?;
         let spare = fcntl_dupfd_cloexec(&listener, 0).doing("reserving a descriptor")?;
         Ok(Self { listener, spare: Some(spare), waiting: VecDeque::new() })
+    }
+
+    /// The token to [`serve`](Self::serve) if connections wait to be accepted.
+    pub(crate) fn backlog_token(&self) -> Option<u64> {
+        (wait_readable(&self.listener, Duration::ZERO) == Ok(true))
+            .then(|| token_of(&self.listener))
     }
 
     /// Handles readiness of `token`, and returns the connections that `greet` admitted, which

@@ -11,7 +11,7 @@ use proptest::prelude::*;
 use proptest::sample::Index;
 use ucs::Status;
 use ucs::codec::Field;
-use uct::internals::tcp::{ADDRESS, Address, FrameHeader, Hello};
+use uct::internals::tcp::{ADDRESS, Address, FrameHeader, Hello, MAGIC, VERSION};
 use uct::{Endpoint, InterfaceParams, Started};
 
 use crate::conformance::send;
@@ -101,6 +101,57 @@ fn two_sides_that_connect_at_once_end_up_on_one_socket() {
         pair.near.seen.messages.len() + pair.far().seen.messages.len() == 2
     });
     assert_eq!((pair.near.seen.messages[0].0, pair.far().seen.messages[0].0), (endpoint, back));
+}
+
+/// Two sides that have dialled each other and made no progress, the lower token first.
+fn crossed() -> [(Side, Endpoint); 2] {
+    let mut sides = [Side::open(TCP, false), Side::open(TCP, false)];
+    sides.sort_by_key(|side| address_of(side).token);
+    let [mut low, mut high] = sides;
+    let ends = [
+        low.interface.connect(&high.interface.address()),
+        high.interface.connect(&low.interface.address()),
+    ];
+    let [of_low, of_high] = ends.map(Result::unwrap);
+    [(low, of_low), (high, of_high)]
+}
+
+#[test]
+fn what_follows_an_invitation_is_delivered_though_our_own_dial_has_ended() {
+    let [(mut low, of_low), (mut high, of_high)] = crossed();
+    gtest::for_a_while(Duration::from_millis(5), || _ = low.progress());
+    assert_eq!(send(&mut low.interface, of_low, 1, b"last words"), Ok(Started::Done));
+    drop(low);
+    high.interface.close(of_high);
+    until("Closed", || high.progress() > 0 && !high.seen.closed.is_empty());
+    assert_eq!(high.seen.messages[0].2, b"last words");
+}
+
+#[test]
+fn a_reset_of_the_socket_that_is_only_written_closes_a_merging_connection() {
+    for peer_token in [0, u128::MAX] {
+        let mut side = Side::open(TCP, false);
+        let (listener, ours) = (TcpListener::bind("127.0.0.1:0").unwrap(), address_of(&side));
+        let peer = Address::new(peer_token, listener.local_addr().unwrap());
+        let endpoint = side.interface.connect(&ADDRESS.pack(&peer)).unwrap();
+        let (mut dial, mut hello) = (TcpStream::connect(ours.socket()).unwrap(), Vec::new());
+        Hello { magic: MAGIC, version: VERSION, shared: 1, from: peer_token, to: ours.token }
+            .append_to(&mut hello);
+        dial.write_all(&hello).unwrap();
+        gtest::for_a_while(Duration::from_millis(5), || _ = side.progress());
+        assert!(side.seen.accepted.is_empty(), "the two did not merge");
+
+        // The peer turns our dial away, and closes its own only when it sees that end.
+        drop(listener);
+        dial.set_nonblocking(true).unwrap();
+        until("Closed", || {
+            if dial.read(&mut [0; 64]).is_ok_and(|len| len == 0) {
+                let _ = dial.shutdown(std::net::Shutdown::Both);
+            }
+            side.progress() > 0 && !side.seen.closed.is_empty()
+        });
+        assert_eq!(side.seen.closed[0].0, endpoint);
+    }
 }
 
 /// Whatever is connected, closed and connected again, and in whatever order the two sides hear of

@@ -150,7 +150,6 @@ fn each_malformed_frame_closes_the_connection_with_its_cause() {
         (header(Kind::Message as u8, MAX_BODY + 1, 0), "longer than the limit"),
         (header(Kind::Message as u8, u32::MAX as usize, 0), "longer than the limit"),
         (header(Kind::Bulk as u8, 4, 5), "malformed"),
-        (frame(Kind::Invite, 0, 0, &[]), "invitation"),
         (frame(Kind::Put, 0, 0, &[1, 2]), "malformed"),
         (frame(Kind::Get, 0, 0, &bytes_of(GetBody { place, len: u32::MAX })), "malformed"),
         (frame(Kind::Get, 0, 0, &bytes_of(GetBody { place, len: 1 })), "unknown key"),

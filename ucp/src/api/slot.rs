@@ -26,6 +26,8 @@ pub(super) struct Slot {
     storage: Storage,
 }
 
+const _: () = assert!(size_of::<Slot>() <= 256, "a request takes four cache lines");
+
 const fn fits_inline<B>() -> bool {
     size_of::<B>() <= size_of::<Storage>() && align_of::<B>() <= align_of::<Storage>()
 }

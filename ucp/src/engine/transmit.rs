@@ -9,8 +9,8 @@ use super::{Active, Engine, Lane, Operation, Step, Waiting};
 use crate::wire::{Ack, Header, MAX_HEADER, Release};
 use crate::{rndv, tag};
 
-/// What one link may read, and may send, before the others get a turn: so many bytes, with each frame counted
-/// as at least `FRAME_WEIGHT`.
+/// What one link may read, and may send, before the others get a turn: so many bytes, with each
+/// frame counted as at least `FRAME_WEIGHT`.
 const TURN_BYTES: usize = 1 << 20;
 const FRAME_WEIGHT: usize = 1 << 10;
 

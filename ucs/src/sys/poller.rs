@@ -20,13 +20,15 @@ pub struct Interest {
     pub read: bool,
     /// Room to write.
     pub write: bool,
+    /// Errors and hang-ups, even without the other two.
+    pub errors: bool,
 }
 
 impl Interest {
     /// Not watched at all.
-    pub const NONE: Self = Self { read: false, write: false };
+    pub const NONE: Self = Self { read: false, write: false, errors: false };
     /// Watched for reading alone.
-    pub const READ: Self = Self { read: true, write: false };
+    pub const READ: Self = Self { read: true, ..Self::NONE };
 }
 
 /// An epoll set. Its own descriptor is readable while any member is ready.
@@ -70,7 +72,11 @@ impl Poller {
             count = events.len();
             for (ready, &mut epoll::Event { flags, data, .. }) in ready.iter_mut().zip(events) {
                 let has = |flag| flags.intersects(flag | EventFlags::ERR | EventFlags::HUP);
-                let readiness = Interest { read: has(EventFlags::IN), write: has(EventFlags::OUT) };
+                let readiness = Interest {
+                    read: has(EventFlags::IN),
+                    write: has(EventFlags::OUT),
+                    errors: has(EventFlags::empty()),
+                };
                 *ready = (data.u64(), readiness);
             }
         }

@@ -53,7 +53,7 @@ macro_rules! dispatch {
 /// | `Unsupported`, `ExceedsLimit` | The [`Capabilities`] do not allow it. |
 /// | `OutOfRange`, `Rejected` | The key does not cover that range, or does not give that right. |
 /// | `InvalidAddress` | The key is revoked or of another kind, or the word is misaligned. |
-/// | `ConnectionReset`, `Unreachable` | cma, which has no events, found the peer gone or forbidden. |
+/// | `ConnectionReset`, `Unreachable` | cma has no events, and found the peer gone or closed. |
 ///
 /// Where only the peer can see that a key is bad, the endpoint closes with that cause.
 pub struct Interface {

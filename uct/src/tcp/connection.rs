@@ -148,10 +148,15 @@ impl Connection {
         });
     }
 
-    /// Returns false if we are on no detour that we could be invited off.
-    pub(super) fn accept_invitation(&mut self) -> bool {
-        let Some(Detour::Writing { invited, .. }) = &mut self.detour else { return false };
-        !std::mem::replace(invited, true)
+    pub(super) fn accept_invitation(&mut self) {
+        if let Some(Detour::Writing { invited, .. }) = &mut self.detour {
+            *invited = true;
+        } else {
+            // The peer has merged this with a dial of ours that had ended. So this must end too,
+            // but only after we have read what it carries.
+            self.origin = Origin::Both;
+            self.socket.shut_down_writing();
+        }
     }
 
     /// Writes what is queued, as far as the kernel takes it.
@@ -179,8 +184,12 @@ impl Connection {
         self.broken.get_or_insert(error);
         self.outbound.abandon(pool);
         self.full = false;
+        self.ask_peer_to_end_detour();
+    }
+
+    /// We read a detour to its end. A peer that never got our hello has no reason to end it.
+    fn ask_peer_to_end_detour(&self) {
         if let Some(Detour::Reading(socket)) = &self.detour {
-            // It is read to its end, which a peer that never got our hello must be asked for.
             socket.shut_down_writing();
         }
     }
@@ -195,10 +204,17 @@ impl Connection {
         };
     }
 
-    /// Closes a detour that we have left, if the peer has too.
-    pub(super) fn reap_detour(&mut self, poller: &Poller) {
-        if matches!(&self.detour, Some(Detour::Draining(socket)) if socket.has_ended()) {
-            self.end_detour(poller);
+    /// Looks at the socket that is not being read: gives up writing if it has failed, and closes
+    /// a detour that both sides have left.
+    pub(super) fn check_unread_socket(&mut self, poller: &Poller, pool: &mut BufferPool) {
+        let socket = match &self.detour {
+            Some(Detour::Draining(socket)) if socket.has_ended() => return self.end_detour(poller),
+            Some(Detour::Writing { socket, .. }) => socket,
+            Some(Detour::Reading(_)) => &self.socket,
+            Some(Detour::Draining(_)) | None => return,
+        };
+        if let Some(errno) = socket.take_error() {
+            self.break_off(self.error_of(errno, socket.is_connecting()), pool);
         }
     }
 
@@ -258,17 +274,19 @@ impl Connection {
     #[inline]
     pub(super) fn watch(&mut self, poller: &Poller, key: Key) -> Result<()> {
         let (read, write, token) = (!self.hot, self.full, key.to_bits());
-        let reading = Interest { read, write: false };
-        let writing = Interest { read: false, write };
+        let reading = Interest { read, ..Interest::NONE };
+        // Nothing else would tell us that a socket which we only write to has been reset.
+        let writing = Interest { read: false, write, errors: self.is_usable() };
+        let both = Interest { write, ..reading };
         match &mut self.detour {
-            None => self.socket.watch(poller, token, Interest { read, write }),
+            None => self.socket.watch(poller, token, both),
             Some(Detour::Reading(socket)) => {
                 socket.watch(poller, token, reading)?;
                 self.socket.watch(poller, token, writing)
             }
             Some(Detour::Draining(socket)) => {
                 socket.watch(poller, token, Interest::READ)?;
-                self.socket.watch(poller, token, Interest { read, write })
+                self.socket.watch(poller, token, both)
             }
             Some(Detour::Writing { socket, .. }) => {
                 socket.watch(poller, token, writing)?;
@@ -285,6 +303,9 @@ impl Connection {
         self.requests = Requests::default();
         self.socket.shut_down_writing();
         self.leave_detour();
+        if self.socket.is_connecting() {
+            self.ask_peer_to_end_detour();
+        }
     }
 
     /// Whether closing now could lose bytes that were reported as sent.

@@ -5,7 +5,7 @@
 //!
 //! A dial is marked as shared only if its side knows of no connection with that peer. Two open
 //! shared dials have therefore crossed, and each side merges them on seeing the other's. If a side
-//! has closed its dial by then, the peer's merged connection ends, by that close or by a fault.
+//! has closed its dial by then, the peer's merged connection ends, and the peer is told so.
 
 use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
@@ -22,6 +22,9 @@ use super::socket::Socket;
 use super::wire::{ADDRESS, Address, Fault, FrameHeader, Hello, Kind, MAGIC, VERSION};
 use crate::Route;
 use crate::lobby::Verdict;
+
+/// Enough for the kernel's default backlog of 4096.
+const BACKLOG_BATCHES: usize = 64;
 
 /// Our connections with one peer, closed ones that still linger included.
 #[derive(Default)]
@@ -132,6 +135,16 @@ impl Tcp {
         }
         self.settle(key);
         key
+    }
+
+    /// Admits the dials that wait, and says whether one has merged with the connection `key`,
+    /// whose own socket has ended. Admitted later, that dial would pass for a new connection.
+    pub(super) fn merges_from_backlog(&mut self, key: Key) -> bool {
+        for _ in 0..BACKLOG_BATCHES {
+            let Some(token) = self.lobby.backlog_token() else { break };
+            self.admit(token);
+        }
+        self.connections.get(key).is_some_and(|connection| connection.origin == Origin::Both)
     }
 
     /// Handles readiness of the listener, or of a connection that has not said hello yet.

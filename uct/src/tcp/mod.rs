@@ -57,12 +57,13 @@ ucs::settings! {
         "TCP_PORT_RANGE" port_range: RangeInclusive<u16> = "0",
         /// How long to wait for a peer's host to answer a connect.
         "TCP_CONNECT_TIMEOUT" connect_timeout: Duration = "20s",
-        /// How long a connection is idle before the peer's host is probed, in whole seconds.
+        /// How long a connection is idle before the peer's host is probed: 1 to 32767 whole seconds.
         /// inf turns probing off.
         "TCP_KEEPIDLE" keep_idle: Duration = "10s",
-        /// The time between probes, in whole seconds.
+        /// The time between probes: 1 to 32767 whole seconds.
         "TCP_KEEPINTVL" keep_interval: Duration = "2s",
-        /// The unanswered probes after which the connection fails. auto is the system's default.
+        /// The unanswered probes after which the connection fails: 1 to 127. auto is the system's
+        /// default. The three keepalive settings are rounded into their ranges.
         "TCP_KEEPCNT" keep_count: Auto<u32> = "auto",
         /// How long dropping an interface waits for completed sends to reach peers that are
         /// slow to read. After that, a peer that writes to us may lose them.

@@ -11,7 +11,7 @@ use ucs::Error;
 use ucs::slab::Key;
 
 use super::Tcp;
-use super::connection::Connection;
+use super::connection::{Connection, Origin};
 use super::inbound::{Decoded, Read};
 use super::wire::{Fault, Kind};
 use crate::{Endpoint, Event, Ticket};
@@ -138,7 +138,8 @@ impl Tcp {
             if ready.read
                 && let Some(connection) = self.connections.get_mut(key)
             {
-                connection.reap_detour(&self.poller);
+                connection.check_unread_socket(&self.poller, &mut self.pool);
+                self.settle(key);
                 self.mark_readable(key);
             }
         }
@@ -234,6 +235,7 @@ impl Tcp {
             return None;
         }
         self.round.reads += 1;
+        let may_merge = connection.origin == Origin::Us && connection.is_usable();
         match connection.read(&self.poller, &mut self.pool) {
             Ok(Read::Nothing) => self.end_turn(false),
             Ok(read) => {
@@ -251,6 +253,7 @@ impl Tcp {
                 }
                 self.settle(key);
             }
+            Err(_) if may_merge && self.merges_from_backlog(key) => {}
             Err(error) => {
                 let event = self.fail(key, error);
                 self.remove(key);
@@ -269,7 +272,8 @@ impl Tcp {
                 return self.fail(key, error);
             }
             Kind::Invite => {
-                connection.accept_invitation().then_some(()).ok_or(Fault::NothingToMerge)
+                connection.accept_invitation();
+                Ok(())
             }
             Kind::Reply => {
                 connection.requests.answer(body, connection.outbound.written()).map(|ticket| {

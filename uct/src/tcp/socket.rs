@@ -138,6 +138,11 @@ impl Socket {
         let _ = net::shutdown(&self.fd, Shutdown::Write);
     }
 
+    /// Why the connection has failed, if it has and no call has said so yet.
+    pub(super) fn take_error(&self) -> Option<Errno> {
+        sockopt::socket_error(&self.fd).and_then(|pending| pending).err()
+    }
+
     /// Whether a socket on which nothing is expected has been closed by its peer.
     pub(super) fn has_ended(&self) -> bool {
         !matches!(

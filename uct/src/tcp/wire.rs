@@ -196,7 +196,6 @@ faults! {
     BadKey = 8, InvalidAddress, "a revoked or unknown key, or a misaligned word";
     OutOfRange = 9, OutOfRange, "an access outside its key's region";
     Denied = 10, Rejected, "an access that its key does not allow";
-    NothingToMerge = 11, ConnectionReset, "an invitation to share a connection that was closed";
 }
 
 impl Fault {
