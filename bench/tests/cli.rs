@@ -224,6 +224,12 @@ fn verification_fails_on_a_wrong_byte() {
 }
 
 #[test]
+fn a_server_told_to_verify_does_not_run_unverified() {
+    let (_server, port) = server("--verify");
+    assert_fails(start(PERFTEST, &format!("127.0.0.1 -p {port} -t tag_lat")).finish(), "--verify");
+}
+
+#[test]
 fn mistakes_are_named() {
     for (words, cause) in [
         ("--bogus", "--bogus"),

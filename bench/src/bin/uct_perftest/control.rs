@@ -19,6 +19,8 @@ use crate::params::Params;
 
 const VERSION: u32 = 1;
 const MAX_LINE: usize = 1 << 20;
+/// How long a client keeps trying, in case its server was started at the same moment.
+const SERVER_START_TIME: Duration = Duration::from_secs(1);
 /// How long the peer may take to answer a connect, and to say what it wants.
 pub(crate) const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long the peer may make no visible progress. Filling gigabytes of buffers is slow.
@@ -89,19 +91,23 @@ impl Control {
         let found = (host, port).to_socket_addrs().doing(format_args!("looking up {host:?}"))?;
         let mut addresses: Vec<_> = found.collect();
         addresses.sort_by_key(|address| address.is_ipv6() != ipv6);
-        let mut first_failure = None;
-        for address in addresses {
-            match TcpStream::connect_timeout(&address, GREETING_TIMEOUT) {
-                Ok(stream) => return Self::over_tcp(stream),
-                Err(error) => {
-                    first_failure.get_or_insert(Error::os(
+        let (start, mut failures) = (Instant::now(), Vec::new());
+        while failures.is_empty() || start.elapsed() < SERVER_START_TIME {
+            for address in &addresses {
+                match TcpStream::connect_timeout(address, GREETING_TIMEOUT) {
+                    Ok(stream) => return Self::over_tcp(stream),
+                    Err(error) => failures.push(Error::os(
                         format_args!("connecting to the server at {address}"),
                         error,
-                    ));
+                    )),
                 }
             }
+            if addresses.is_empty() {
+                return Err(error!(Unreachable, "{host:?} has no address"));
+            }
+            std::thread::sleep(SERVER_START_TIME / 20);
         }
-        Err(first_failure.unwrap_or_else(|| error!(Unreachable, "{host:?} has no address")))
+        Err(failures.swap_remove(0))
     }
 
     /// Starts this program again as a server, on processor `cpu`.

@@ -86,6 +86,12 @@ fn serve(control: &mut Control, flags: &Flags, config: &Config) -> Result<()> {
             Note::Quit => return Ok(()),
             _ => return Err(not_a_peer("it asked for no test")),
         };
+        if flags.verify && !params.verify {
+            return Err(error!(
+                InvalidParam,
+                "the server has --verify, so the client needs it too"
+            ));
+        }
         print_description(&params)?;
         let peer = Peer::new(Some(control), Role::Server);
         Run { params: &params, peer, rank: flags.rank, on_tick: &mut |_| Ok(()) }

@@ -13,7 +13,7 @@ use crate::params::{Layout, Params, Test, name_of};
 use crate::report::{print, print_json, progress_bar};
 
 const SIZES: [usize; 7] = [8, 64, 1 << 10, 8 << 10, 64 << 10, 1 << 20, 16 << 20];
-/// How long each figure is measured for. With 56 of them, the survey takes about five seconds.
+/// How long each figure is measured for. The survey has 56 of them, and must end in ten seconds.
 const MEASURE_FOR: Duration = Duration::from_millis(40);
 /// The verified pass moves at most so many messages and bytes, but at least two messages.
 const VERIFIED_MESSAGES: u64 = 200;
