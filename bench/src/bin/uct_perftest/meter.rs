@@ -60,6 +60,11 @@ pub(crate) struct Meter {
 }
 
 impl Meter {
+    /// Takes some milliseconds the first time, which must not fall in the peer's timing.
+    pub(crate) fn calibrate() {
+        LazyLock::force(&CYCLES_PER_SECOND);
+    }
+
     pub(crate) fn start(params: &Params, rank: f64) -> Self {
         let period = (*CYCLES_PER_SECOND * TICK_PERIOD.as_secs_f64()) as u64;
         let samples = Box::new([0; SAMPLES]);

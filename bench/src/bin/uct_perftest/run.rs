@@ -82,12 +82,12 @@ impl Run<'_> {
         let receives = has_receiver && (ping_pong || role != Role::Client);
         let is_timed = last > self.params.warmup;
 
-        let mut meter = Meter::start(self.params, self.rank);
+        Meter::calibrate();
         self.peer.barrier(|| exchange.progress())?;
+        let mut meter = Meter::start(self.params, self.rank);
         if done == last || !(sends_first || receives) {
             return Ok(meter.row());
         }
-        meter = Meter::start(self.params, self.rank);
         for number in (done..last).map(|before| before + 1) {
             if sends_first {
                 exchange.send(&mut self.peer, number)?;
