@@ -122,12 +122,11 @@ impl Outlet<'_> {
 impl Lane {
     /// Notes a refusal. Fails unless an event will follow that says what to do next.
     pub(crate) fn refused(&mut self, status: Status) -> Result<(), Status> {
-        self.blocked = true;
-        if matches!(status, Status::NoResource | Status::NotConnected) {
-            Ok(())
-        } else {
-            Err(status)
+        if !matches!(status, Status::NoResource | Status::NotConnected) {
+            return Err(status);
         }
+        self.blocked = true;
+        Ok(())
     }
 }
 

@@ -189,7 +189,7 @@ impl Engine {
             }
             Err(status) => {
                 // Marks the read as failed, and lets those before it drain like any others.
-                (lane.blocked, operation.offset) = (false, usize::MAX);
+                operation.offset = usize::MAX;
                 link.reads.refuse(index, interface.device(), status);
             }
         }

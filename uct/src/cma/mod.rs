@@ -186,6 +186,11 @@ pub(crate) struct Cma {
 }
 
 impl Cma {
+    fn reachable(&self, address: &[u8]) -> Result<Address> {
+        let peer: Address = ADDRESS.unpack(address)?;
+        self.own.namespace.check_shared_with(peer.namespace, "PID").map(|()| peer)
+    }
+
     /// The peer, and the entry in its table that confirms `key`.
     fn authorize(&self, endpoint: Endpoint, key: &RemoteKey) -> Result<(&Address, Entry), Status> {
         let peer = self.peers.get(endpoint.0).ok_or(Status::NotConnected)?;
@@ -202,13 +207,11 @@ unsafe impl Transport for Cma {
     }
 
     fn reach(&self, address: &[u8]) -> Result<Route> {
-        let peer: Address = ADDRESS.unpack(address)?;
-        self.own.namespace.check_shared_with(peer.namespace, "PID").map(|()| Route::Direct)
+        self.reachable(address).map(|_| Route::Direct)
     }
 
     fn connect(&mut self, address: &[u8]) -> Result<Endpoint> {
-        self.reach(address)?;
-        let peer: Address = ADDRESS.unpack(address)?;
+        let peer = self.reachable(address)?;
         peer.probe()?;
         Ok(Endpoint(self.peers.insert(peer)))
     }

@@ -18,8 +18,8 @@ use super::segment::CONTROL;
 const IDLE_PERIOD: Duration = Duration::from_secs(1);
 const IDLE_PERIOD_WHEN_SHORT: Duration = Duration::from_millis(20);
 
-/// A consumer that keeps up needs no more than this, nor than so many records. Staying within the
-/// first-level cache and a few pages is worth about 3% of tag_lat at 8 bytes.
+/// A consumer that keeps up needs no more than this, nor than so many records. It keeps a
+/// ping-pong within the first-level cache and a few pages.
 const CACHED_WINDOW: usize = 12 << 10;
 const RECORDS_AHEAD: usize = 16;
 

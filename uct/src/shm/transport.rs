@@ -31,7 +31,7 @@ const ADDRESS: Format = Format { name: "shm address", magic: *b"UAs", version: 1
 
 /// Records taken from one ring in one round, so that a flood cannot starve the other rings.
 const RING_BATCH: u32 = 16;
-/// How often the sockets are looked at, for new and dead peers. Each look costs about 200 ns.
+/// How often the sockets are looked at, for new and dead peers. Each look is a system call.
 const SERVICE_PERIOD: Duration = Duration::from_micros(200);
 
 ucs::record! {
@@ -104,6 +104,11 @@ impl Shm {
             address,
             ring_size: config.ring_size,
         })
+    }
+
+    fn reachable(&self, address: &[u8]) -> Result<Address> {
+        let peer: Address = ADDRESS.unpack(address)?;
+        self.address.namespace.check_shared_with(peer.namespace, "network").map(|()| peer)
     }
 
     fn add(&mut self, channel: Channel) -> Result<Key> {
@@ -377,13 +382,11 @@ unsafe impl Transport for Shm {
     }
 
     fn reach(&self, address: &[u8]) -> Result<Route> {
-        let peer: Address = ADDRESS.unpack(address)?;
-        self.address.namespace.check_shared_with(peer.namespace, "network").map(|()| Route::Direct)
+        self.reachable(address).map(|_| Route::Direct)
     }
 
     fn connect(&mut self, address: &[u8]) -> Result<Endpoint> {
-        self.reach(address)?;
-        let peer: Address = ADDRESS.unpack(address)?;
+        let peer = self.reachable(address)?;
         let key = self.add(Channel::dial(peer.interface, self.ring_size)?)?;
         self.introduce(key).inspect_err(|_| drop(self.remove(key)))?;
         Ok(Endpoint(key))

@@ -8,7 +8,7 @@ use ucs::time::Every;
 use super::channel::{Channel, Watch};
 use super::signal::set_polled;
 
-/// Each costs a round about a nanosecond, and saves its producer two locked instructions.
+/// Each costs a round one look, and saves its producer two locked instructions.
 const MAX_HOT: usize = 8;
 /// So many stay hot however long they are idle.
 const MIN_HOT: usize = 2;

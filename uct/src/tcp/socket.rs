@@ -63,8 +63,8 @@ fn open(address: SocketAddr, config: &TcpConfig) -> Result<OwnedFd> {
     };
     configure().doing("setting TCP options")?;
     if address.ip().is_loopback() {
-        // Nothing is congested on loopback, and a pacing algorithm such as BBR costs a third of
-        // the bandwidth there (tag_bw at 1 MiB). Reno is built into every kernel.
+        // Nothing is congested on loopback, and a pacing algorithm such as BBR costs 10 to 45% of
+        // a bare socket's bandwidth with 1 MiB writes. Reno is built into every kernel.
         let _ = sockopt::set_tcp_congestion(&fd, "reno");
     }
     Ok(fd)
