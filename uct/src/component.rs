@@ -1,11 +1,14 @@
 //! Components and memory domains: how a transport is found and opened.
 
 use std::fmt;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use ucs::{Result, error};
 
-use crate::{Access, Allocation, Config, Interface, IoVec, Region, RemoteKey, loopback};
+use crate::{
+    Access, Allocation, Config, Interface, IoVec, Region, RegisterParams, RemoteKey, loopback,
+};
 
 /// A family of transports that share a kind of memory domain.
 pub trait Component {
@@ -48,12 +51,14 @@ pub struct Device {
     pub name: String,
     /// How far it reaches.
     pub scope: Scope,
+    /// Its directory under `/sys/devices`, from which its distance is judged.
+    pub sysfs: Option<PathBuf>,
 }
 
 impl Device {
     /// The device `name` of `transport`.
     pub fn new(transport: &'static str, name: impl Into<String>, scope: Scope) -> Self {
-        Self { transport, name: name.into(), scope }
+        Self { transport, name: name.into(), scope, sysfs: None }
     }
 }
 
@@ -77,6 +82,15 @@ pub struct DomainAttributes {
     pub mappable: bool,
     /// Nanoseconds to register a range, pack its key and release it.
     pub registration_ns: f64,
+    /// Whether zero-copy operations need their memory registered, and its
+    /// [`LocalKey`](crate::LocalKey). Such registrations pin pages, and are worth caching.
+    pub local_keys: bool,
+    /// Whether [`Region::pack_revocable_key`] makes a key of its own.
+    pub revocable_keys: bool,
+    /// Whether it heeds [`RegisterParams::symmetric`].
+    pub symmetric_keys: bool,
+    /// Whether [`Region::export`] and [`MemoryDomain::import`] work.
+    pub exports: bool,
 }
 
 /// What an interface is opened for.
@@ -101,16 +115,23 @@ pub trait MemoryDomain: Send + Sync {
     /// Allocates `len` zeroed bytes to which peers with the key have `access`.
     fn allocate(&self, len: usize, access: Access) -> Result<Allocation>;
 
-    /// Gives peers with the key `access` to the caller's memory.
+    /// Gives the device, and peers with the key, access to the caller's memory.
     ///
     /// # Safety
-    /// `memory` stays valid for what `access` allows until the region is dropped and peers have
+    /// `memory` stays valid for what `params` allow until the region is dropped and peers have
     /// ended the writes that they began before that. Rust references to it must tolerate that
     /// access: none may exist while a peer writes, and no mutable one while a peer reads.
     #[allow(unsafe_code)]
-    unsafe fn register(&self, memory: IoVec, access: Access) -> Result<Region> {
-        let _ = (memory, access);
+    unsafe fn register(&self, memory: IoVec, params: RegisterParams) -> Result<Region> {
+        let _ = (memory, params);
         Err(error!(Unsupported, "the {} domain cannot register memory", self.query().name))
+    }
+
+    /// Opens what [`Region::export`] gave in another process. The region's addresses are that
+    /// process's: the device can use them, but this CPU cannot.
+    fn import(&self, exported: &[u8]) -> Result<Region> {
+        let _ = exported;
+        Err(error!(Unsupported, "the {} domain cannot import memory", self.query().name))
     }
 
     /// Reads a key that a peer's domain of this kind packed.

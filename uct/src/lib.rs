@@ -45,7 +45,10 @@ pub use interface::{
     Atomic, AtomicOp, AtomicOps, Capabilities, Endpoint, Event, Interface, Mode, Operation, Route,
     Started, Ticket, Transport, Width,
 };
-pub use memory::{Access, Allocation, IoVec, Region, Registration, RemoteKey};
+pub use memory::{
+    Access, Allocation, Dmabuf, IoVec, LocalKey, Region, RegisterParams, Registration, RemoteKey,
+    Segments,
+};
 pub use selection::{Discovery, discover};
 pub use shm::{RingSize, ShmConfig};
 pub use tcp::{AddressFamily, TcpConfig};

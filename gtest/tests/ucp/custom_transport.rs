@@ -54,9 +54,9 @@ impl MemoryDomain for Wrapper {
         self.tcp.domain.allocate(len, access)
     }
 
-    unsafe fn register(&self, memory: IoVec, access: Access) -> Result<Region> {
+    unsafe fn register(&self, memory: IoVec, params: uct::RegisterParams) -> Result<Region> {
         // SAFETY: the caller makes the same promise.
-        unsafe { self.tcp.domain.register(memory, access) }
+        unsafe { self.tcp.domain.register(memory, params) }
     }
 
     fn unpack_key(&self, packed: &[u8]) -> Result<RemoteKey> {
@@ -101,7 +101,7 @@ unsafe impl Transport for Wrapped {
     unsafe fn get_zcopy(
         &mut self,
         endpoint: Endpoint,
-        destination: &[IoVec],
+        destination: uct::Segments<'_>,
         key: &RemoteKey,
         offset: u64,
     ) -> Result<Started, Status> {

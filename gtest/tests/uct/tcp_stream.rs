@@ -200,7 +200,7 @@ proptest! {
     ) {
         let (mut receiver, mut bytes) = (Receiver::new(true), [0u8; 192]);
         // SAFETY: `bytes` is left alone until the region has been dropped.
-        let region = unsafe { receiver.side.domain.register((&mut bytes[64..128]).into(), Access::all()) }.unwrap();
+        let region = unsafe { receiver.side.domain.register((&mut bytes[64..128]).into(), Access::all().into()) }.unwrap();
         let secret = receiver.side.domain.unpack_key(&region.pack_key()).unwrap().token();
         let encode = |(kind, id, header_len, offset, rest): (u8, u8, u16, u64, Vec<u8>)| {
             let body = [bytes_of(Place { secret, offset }), rest].concat();

@@ -52,7 +52,7 @@ impl<'a> Offers<'a> {
                 // SAFETY: the request keeps the region, and drops it before it hands back the
                 // buffer, which until then is only read.
                 #[allow(unsafe_code)]
-                let region = unsafe { port.domain.register(memory, Access::READ) };
+                let region = unsafe { port.domain.register(memory, Access::READ.into()) };
                 let region =
                     region.inspect_err(|why| log!(Diag, "streaming instead: {why}")).ok()?;
                 key.clear();

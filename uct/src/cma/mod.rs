@@ -24,8 +24,8 @@ use crate::interface::AnyTransport;
 use crate::memory::Target;
 use crate::{
     Access, Allocation, Capabilities, Component, Device, DomainAttributes, Endpoint, Interface,
-    InterfaceParams, IoVec, MemoryDomain, Mode, Operation, Region, RemoteKey, Route, Scope,
-    Started, Transport,
+    InterfaceParams, IoVec, MemoryDomain, Mode, Operation, Region, RegisterParams, RemoteKey,
+    Route, Scope, Segments, Started, Transport,
 };
 
 const NAME: &str = "cma";
@@ -141,6 +141,7 @@ impl MemoryDomain for CmaDomain {
             registers: true,
             mappable: false,
             registration_ns: 150.0,
+            ..DomainAttributes::default()
         }
     }
 
@@ -168,9 +169,9 @@ impl MemoryDomain for CmaDomain {
         self.0.allocate(len, access)
     }
 
-    unsafe fn register(&self, memory: IoVec, access: Access) -> Result<Region> {
+    unsafe fn register(&self, memory: IoVec, params: RegisterParams) -> Result<Region> {
         // SAFETY: the caller makes the same promise.
-        unsafe { self.0.register(memory, access) }
+        unsafe { self.0.register(memory, params.access) }
     }
 
     fn unpack_key(&self, packed: &[u8]) -> Result<RemoteKey> {
@@ -232,21 +233,21 @@ unsafe impl Transport for Cma {
         offset: u64,
     ) -> Result<Started, Status> {
         // SAFETY: `data` outlives the call, within which the operation completes.
-        unsafe { self.put_zcopy(endpoint, &[data.into()], key, offset) }
+        unsafe { self.put_zcopy(endpoint, (&[data.into()]).into(), key, offset) }
     }
 
     unsafe fn put_zcopy(
         &mut self,
         endpoint: Endpoint,
-        source: &[IoVec],
+        source: Segments<'_>,
         key: &RemoteKey,
         offset: u64,
     ) -> Result<Started, Status> {
         let (peer, _) = self.authorize(endpoint, key)?;
-        let remote = remote_range(key.start() + offset, IoVec::total_len(source));
+        let remote = remote_range(key.start() + offset, IoVec::total_len(&source));
         // SAFETY: the caller vouches for `source`, and the peer's table has confirmed the key
         // that the interface checked the range and the right against.
-        unsafe { peer.transfer(true, source, &[remote]) }.map_err(status_of)?;
+        unsafe { peer.transfer(true, &source, &[remote]) }.map_err(status_of)?;
         Ok(Started::Done)
     }
 
@@ -258,21 +259,21 @@ unsafe impl Transport for Cma {
         offset: u64,
     ) -> Result<Started, Status> {
         // SAFETY: `data` outlives the call, within which the operation completes.
-        unsafe { self.get_zcopy(endpoint, &[data.into()], key, offset) }
+        unsafe { self.get_zcopy(endpoint, (&[data.into()]).into(), key, offset) }
     }
 
     unsafe fn get_zcopy(
         &mut self,
         endpoint: Endpoint,
-        destination: &[IoVec],
+        destination: Segments<'_>,
         key: &RemoteKey,
         offset: u64,
     ) -> Result<Started, Status> {
         let (peer, mut entry) = self.authorize(endpoint, key)?;
-        let mut local = SmallVec::<[IoVec; MAX_IOV + 1]>::from_slice(destination);
+        let mut local = SmallVec::<[IoVec; MAX_IOV + 1]>::from_slice(&destination);
         local.push(entry.bytes().into());
         let remote = [
-            remote_range(key.start() + offset, IoVec::total_len(destination)),
+            remote_range(key.start() + offset, IoVec::total_len(&destination)),
             remote_range(Entry::address(peer.table, &key.extent), size_of::<Entry>()),
         ];
         // SAFETY: the caller vouches for `destination`, and `entry` outlives the call.

@@ -16,7 +16,7 @@ pub use types::{Capabilities, Endpoint, Event, Mode, Operation, Route, Started, 
 use ucs::time::Pacer;
 use ucs::{Result, Status};
 
-use crate::{Access, Device, IoVec, RemoteKey, cma, loopback, shm, tcp};
+use crate::{Access, Device, IoVec, RemoteKey, Segments, cma, loopback, shm, tcp};
 
 /// Built-in transports are variants, so that their data paths inline into the caller's.
 #[allow(clippy::large_enum_variant)]
@@ -178,14 +178,15 @@ impl Interface {
     /// # Safety
     /// The memory of `payload` stays readable and unchanged until the operation has completed
     /// or its endpoint has closed.
-    pub unsafe fn am_zcopy(
+    pub unsafe fn am_zcopy<'a>(
         &mut self,
         endpoint: Endpoint,
         id: u8,
         header: &[u8],
-        payload: &[IoVec],
+        payload: impl Into<Segments<'a>>,
     ) -> Result<Started, Status> {
-        self.check_segments(self.capabilities.am.zcopy, payload)?;
+        let payload = payload.into();
+        self.check_segments(self.capabilities.am.zcopy, &payload)?;
         if header.len() > self.capabilities.max_header {
             return Err(Status::ExceedsLimit);
         }
@@ -224,14 +225,15 @@ impl Interface {
     ///
     /// # Safety
     /// As for the payload of [`am_zcopy`](Self::am_zcopy).
-    pub unsafe fn put_zcopy(
+    pub unsafe fn put_zcopy<'a>(
         &mut self,
         endpoint: Endpoint,
-        source: &[IoVec],
+        source: impl Into<Segments<'a>>,
         key: &RemoteKey,
         address: u64,
     ) -> Result<Started, Status> {
-        let len = self.check_segments(self.capabilities.put.zcopy, source)?;
+        let source = source.into();
+        let len = self.check_segments(self.capabilities.put.zcopy, &source)?;
         let offset = key.offset_of(address, len, Access::WRITE)?;
         // SAFETY: the caller's promise is the transport's requirement.
         dispatch!(self.stir(), t => unsafe { t.put_zcopy(endpoint, source, key, offset) })
@@ -257,14 +259,15 @@ impl Interface {
     /// # Safety
     /// The memory of `destination` stays writable, and is not otherwise used, until the
     /// operation has completed or its endpoint has closed.
-    pub unsafe fn get_zcopy(
+    pub unsafe fn get_zcopy<'a>(
         &mut self,
         endpoint: Endpoint,
-        destination: &[IoVec],
+        destination: impl Into<Segments<'a>>,
         key: &RemoteKey,
         address: u64,
     ) -> Result<Started, Status> {
-        let len = self.check_segments(self.capabilities.get.zcopy, destination)?;
+        let destination = destination.into();
+        let len = self.check_segments(self.capabilities.get.zcopy, &destination)?;
         let offset = key.offset_of(address, len, Access::READ)?;
         // SAFETY: the caller's promise is the transport's requirement.
         dispatch!(self.stir(), t => unsafe {

@@ -9,7 +9,7 @@ use ucs::{Result, Status};
 #[cfg(doc)]
 use super::Interface;
 use super::{Atomic, Endpoint, Event, Route, Started};
-use crate::{IoVec, RemoteKey};
+use crate::{IoVec, RemoteKey, Segments};
 
 /// What a transport implements. Each method is specified by the [`Interface`] method of the same
 /// name, and those of operations that the transport lacks can be left out.
@@ -50,7 +50,7 @@ pub unsafe trait Transport: Send {
         endpoint: Endpoint,
         id: u8,
         header: &[u8],
-        payload: &[IoVec],
+        payload: Segments<'_>,
     ) -> Result<Started, Status> {
         Err(Status::Unsupported)
     }
@@ -72,7 +72,7 @@ pub unsafe trait Transport: Send {
     unsafe fn put_zcopy(
         &mut self,
         endpoint: Endpoint,
-        source: &[IoVec],
+        source: Segments<'_>,
         key: &RemoteKey,
         offset: u64,
     ) -> Result<Started, Status> {
@@ -92,7 +92,7 @@ pub unsafe trait Transport: Send {
     unsafe fn get_zcopy(
         &mut self,
         endpoint: Endpoint,
-        destination: &[IoVec],
+        destination: Segments<'_>,
         key: &RemoteKey,
         offset: u64,
     ) -> Result<Started, Status> {
@@ -157,12 +157,12 @@ macro_rules! direct_access {
         unsafe fn put_zcopy(
             &mut self,
             endpoint: Endpoint,
-            source: &[IoVec],
+            source: $crate::Segments<'_>,
             key: &RemoteKey,
             offset: u64,
         ) -> Result<Started, Status> {
             // SAFETY: the caller vouches for `source`.
-            self.with_memory(endpoint, key, |span| unsafe { span.write_from(offset, source) })
+            self.with_memory(endpoint, key, |span| unsafe { span.write_from(offset, &source) })
         }
 
         #[inline]
@@ -179,12 +179,12 @@ macro_rules! direct_access {
         unsafe fn get_zcopy(
             &mut self,
             endpoint: Endpoint,
-            destination: &[IoVec],
+            destination: $crate::Segments<'_>,
             key: &RemoteKey,
             offset: u64,
         ) -> Result<Started, Status> {
             // SAFETY: the caller vouches for `destination`.
-            self.with_memory(endpoint, key, |span| unsafe { span.read_into(offset, destination) })
+            self.with_memory(endpoint, key, |span| unsafe { span.read_into(offset, &destination) })
         }
 
         #[inline]

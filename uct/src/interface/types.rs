@@ -146,6 +146,8 @@ pub struct Capabilities {
     pub atomics64: AtomicOps,
     /// Whether put, get and atomics complete while the peer makes no progress.
     pub one_sided: bool,
+    /// Whether an adapter makes its atomics, which are then not atomic with respect to a CPU's.
+    pub adapter_atomics: bool,
     /// Nanoseconds for a short message to reach the peer.
     pub latency_ns: f64,
 }
@@ -166,6 +168,7 @@ impl Capabilities {
             atomics32: AtomicOps::all(),
             atomics64: AtomicOps::all(),
             one_sided: true,
+            adapter_atomics: false,
             latency_ns,
         }
     }

@@ -1,5 +1,6 @@
 //! Unpacked remote keys.
 
+use std::cmp::Ordering;
 use std::fmt;
 use std::sync::Arc;
 
@@ -79,6 +80,22 @@ impl RemoteKey {
     /// What was given to [`new`](Self::new).
     pub fn token(&self) -> u128 {
         self.extent.secret
+    }
+
+    /// A total order in which keys are equal only if either serves in place of the other.
+    pub fn compare(&self, other: &Self) -> Ordering {
+        let rank = |key: &Self| (key.token(), key.start(), key.size(), key.extent.access);
+        rank(self).cmp(&rank(other))
+    }
+
+    /// Where this process has mapped the byte at `address`, if it has. The pointer lasts as long
+    /// as the key, and allows writes only if the key does. No access through it is checked.
+    pub fn pointer(&self, address: u64) -> Option<*mut u8> {
+        let offset = self.offset_of(address, 0, Access::empty()).ok()?;
+        match &self.target {
+            Target::Mapped(attachment) => Some(attachment.base().wrapping_add(offset as usize)),
+            _ => None,
+        }
     }
 
     /// The offset of `address`, if the key gives `right` to `len` bytes there.

@@ -2,13 +2,15 @@
 
 mod key;
 mod region;
+mod segments;
 mod span;
 mod window;
 
 pub use key::{Access, RemoteKey};
 pub(crate) use key::{Extent, Target};
 pub(crate) use region::private_pages;
-pub use region::{Allocation, Region, Registration};
+pub use region::{Allocation, Dmabuf, Region, RegisterParams, Registration};
+pub use segments::{LocalKey, Segments};
 pub use span::IoVec;
 pub(crate) use span::Span;
 pub(crate) use window::{Window, WindowTable};

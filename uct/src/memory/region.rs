@@ -2,29 +2,86 @@
 #![allow(unsafe_code)]
 
 use std::fmt;
+use std::os::fd::RawFd;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use memmap2::{MmapOptions, MmapRaw};
-use ucs::{OsContext, Result, Status};
+use ucs::{OsContext, Result, Status, error};
 
-use super::{IoVec, Span};
+use super::{Access, IoVec, LocalKey, Span};
 
-/// A domain's record of one region. Dropping it revokes the region's key.
+/// Where a range lies in a dma-buf.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Dmabuf {
+    /// The dma-buf, which need only stay open until the registration returns.
+    pub fd: RawFd,
+    /// The offset in it of the range's first byte.
+    pub offset: u64,
+}
+
+/// What memory is registered for. A domain ignores the hints that mean nothing to it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct RegisterParams {
+    /// What peers may do.
+    pub access: Access,
+    /// The destination of a zero-copy get lies in it. Remote writes and atomics imply this.
+    pub local_write: bool,
+    /// A hint that peers which register in the same order should get equal keys.
+    pub symmetric: bool,
+    /// A hint that it will be [exported](Region::export).
+    pub exportable: bool,
+    /// A hint to leave its pages unpinned until they are used.
+    pub on_demand: bool,
+    /// The dma-buf that holds it.
+    pub dmabuf: Option<Dmabuf>,
+}
+
+impl From<Access> for RegisterParams {
+    fn from(access: Access) -> Self {
+        Self {
+            access,
+            local_write: false,
+            symmetric: false,
+            exportable: false,
+            on_demand: false,
+            dmabuf: None,
+        }
+    }
+}
+
+/// A domain's record of one region. Dropping it revokes all of the region's keys.
+///
+/// Each method is specified by the [`Region`] method of the same name.
+#[allow(missing_docs)]
 pub trait Registration: Send + Sync {
-    /// Appends the packed key to `out`.
     fn pack_key(&self, out: &mut Vec<u8>);
+
+    fn local_key(&self) -> LocalKey {
+        LocalKey::default()
+    }
+
+    fn pack_revocable_key(&self, out: &mut Vec<u8>) -> Result<()> {
+        self.pack_key(out);
+        Ok(())
+    }
+
+    fn export(&self) -> Result<Vec<u8>> {
+        Err(error!(Unsupported, "this memory domain cannot export a region"))
+    }
 }
 
 /// Memory that peers with its key can reach, until it is dropped.
 pub struct Region {
     memory: IoVec,
+    local_key: LocalKey,
     registration: Box<dyn Registration>,
 }
 
 impl Region {
     /// For a domain to return.
     pub fn new(memory: IoVec, registration: Box<dyn Registration>) -> Self {
-        Self { memory, registration }
+        Self { memory, local_key: registration.local_key(), registration }
     }
 
     /// Where the memory is.
@@ -43,6 +100,24 @@ impl Region {
     /// Appends the key to `out`.
     pub fn pack_key_into(&self, out: &mut Vec<u8>) {
         self.registration.pack_key(out);
+    }
+
+    /// The key for this side's zero-copy operations on it.
+    #[inline]
+    pub fn local_key(&self) -> LocalKey {
+        self.local_key
+    }
+
+    /// Appends a key that, once the region is dropped, is unlikely ever to name another one.
+    /// Without [`revocable_keys`](crate::DomainAttributes::revocable_keys) it is the usual key.
+    pub fn pack_revocable_key(&self, out: &mut Vec<u8>) -> Result<()> {
+        self.registration.pack_revocable_key(out)
+    }
+
+    /// A handle with which another process on the same adapter can
+    /// [`import`](crate::MemoryDomain::import) the region, for as long as it exists here.
+    pub fn export(&self) -> Result<Vec<u8>> {
+        self.registration.export()
     }
 }
 

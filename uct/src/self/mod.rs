@@ -15,8 +15,8 @@ use crate::interface::{AnyTransport, direct_access};
 use crate::memory::{Extent, Span, Target, WindowTable};
 use crate::{
     Access, Allocation, Atomic, Capabilities, Component, Device, DomainAttributes, Endpoint, Event,
-    Interface, InterfaceParams, IoVec, MemoryDomain, Mode, Region, RemoteKey, Route, Scope,
-    Started, Transport,
+    Interface, InterfaceParams, IoVec, MemoryDomain, Mode, Region, RegisterParams, RemoteKey,
+    Route, Scope, Started, Transport,
 };
 
 const NAME: &str = "self";
@@ -51,6 +51,7 @@ impl MemoryDomain for SelfComponent {
             registers: true,
             mappable: false,
             registration_ns: 600.0,
+            ..DomainAttributes::default()
         }
     }
 
@@ -70,9 +71,9 @@ impl MemoryDomain for SelfComponent {
         WINDOWS.allocate(len, access)
     }
 
-    unsafe fn register(&self, memory: IoVec, access: Access) -> Result<Region> {
+    unsafe fn register(&self, memory: IoVec, params: RegisterParams) -> Result<Region> {
         // SAFETY: the caller makes the same promise.
-        Ok(unsafe { WINDOWS.register(memory, access) })
+        Ok(unsafe { WINDOWS.register(memory, params.access) })
     }
 
     fn unpack_key(&self, packed: &[u8]) -> Result<RemoteKey> {

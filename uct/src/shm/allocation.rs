@@ -43,6 +43,10 @@ pub(crate) struct Attachment {
 }
 
 impl Attachment {
+    pub(crate) fn base(&self) -> *mut u8 {
+        self.data.base
+    }
+
     fn map(file: &OwnedFd, writable: bool) -> Result<Self> {
         let pages = segment::map(file.as_fd(), writable)?;
         let Some(len) = pages.len().checked_sub(page_size()) else { return Err(revoked()) };

@@ -23,9 +23,7 @@ use super::{RingSize, ShmConfig};
 use crate::interface::direct_access;
 use crate::lobby::{Lobby, Verdict};
 use crate::memory::{Span, Target};
-use crate::{
-    Atomic, Endpoint, Event, InterfaceParams, IoVec, RemoteKey, Route, Started, Transport,
-};
+use crate::{Atomic, Endpoint, Event, InterfaceParams, RemoteKey, Route, Started, Transport};
 
 const ADDRESS: Format = Format { name: "shm address", magic: *b"UAs", version: 1 };
 

@@ -27,7 +27,8 @@ use crate::interface::AnyTransport;
 use crate::memory::{Target, WindowTable};
 use crate::{
     Access, Allocation, AtomicOps, Capabilities, Component, Device, DomainAttributes, Interface,
-    InterfaceParams, IoVec, MemoryDomain, Mode, Operation, Region, RemoteKey, Scope,
+    InterfaceParams, IoVec, MemoryDomain, Mode, Operation, Region, RegisterParams, RemoteKey,
+    Scope,
 };
 
 const NAME: &str = "tcp";
@@ -124,6 +125,7 @@ impl NetDevice {
             atomics32: AtomicOps::all(),
             atomics64: AtomicOps::all(),
             one_sided: false,
+            adapter_atomics: false,
             latency_ns,
         }
     }
@@ -182,6 +184,7 @@ impl MemoryDomain for TcpDomain {
             registers: true,
             mappable: false,
             registration_ns: 600.0,
+            ..DomainAttributes::default()
         }
     }
 
@@ -202,9 +205,9 @@ impl MemoryDomain for TcpDomain {
     }
 
     #[allow(unsafe_code)]
-    unsafe fn register(&self, memory: IoVec, access: Access) -> Result<Region> {
+    unsafe fn register(&self, memory: IoVec, params: RegisterParams) -> Result<Region> {
         // SAFETY: the caller makes the same promise.
-        Ok(unsafe { self.windows.register(memory, access) })
+        Ok(unsafe { self.windows.register(memory, params.access) })
     }
 
     fn unpack_key(&self, packed: &[u8]) -> Result<RemoteKey> {

@@ -255,11 +255,11 @@ unsafe impl Transport for Tcp {
         endpoint: Endpoint,
         id: u8,
         header: &[u8],
-        payload: &[IoVec],
+        payload: crate::Segments<'_>,
     ) -> Result<Started, Status> {
         self.start(endpoint, Need::Borrow, |connection, pool| {
             // SAFETY: the caller vouches for `payload`, and `start` found none borrowed.
-            unsafe { connection.outbound.push_borrowing((Kind::Bulk, id), header, payload, pool) };
+            unsafe { connection.outbound.push_borrowing((Kind::Bulk, id), header, &payload, pool) };
         })
     }
 
@@ -285,7 +285,7 @@ unsafe impl Transport for Tcp {
     unsafe fn put_zcopy(
         &mut self,
         endpoint: Endpoint,
-        source: &[IoVec],
+        source: crate::Segments<'_>,
         key: &RemoteKey,
         offset: u64,
     ) -> Result<Started, Status> {
@@ -294,7 +294,7 @@ unsafe impl Transport for Tcp {
         self.start(endpoint, Need::Borrow, |connection, pool| {
             connection.unflushed = true;
             // SAFETY: the caller vouches for `source`, and `start` found none borrowed.
-            unsafe { connection.outbound.push_borrowing((Kind::Put, 0), &prefix, source, pool) };
+            unsafe { connection.outbound.push_borrowing((Kind::Put, 0), &prefix, &source, pool) };
         })
     }
 
@@ -313,15 +313,15 @@ unsafe impl Transport for Tcp {
     unsafe fn get_zcopy(
         &mut self,
         endpoint: Endpoint,
-        destination: &[IoVec],
+        destination: crate::Segments<'_>,
         key: &RemoteKey,
         offset: u64,
     ) -> Result<Started, Status> {
-        let len = IoVec::total_len(destination);
+        let len = IoVec::total_len(&destination);
         let body = GetBody { place: place(key, offset), len: len as u32 };
         // SAFETY: the caller vouches for `destination`.
         unsafe {
-            self.request(endpoint, (Kind::Get, body), len, Delivery::Into(destination.into()))
+            self.request(endpoint, (Kind::Get, body), len, Delivery::Into(destination[..].into()))
         }
     }
 

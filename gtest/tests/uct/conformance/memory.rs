@@ -154,7 +154,8 @@ pub(super) fn atomics_from_two_threads_lose_nothing(settings: &str) {
 pub(super) fn registered_memory_is_reachable(settings: &str) {
     let (mut pair, mut bytes) = (Pair::new(settings), payload(1, 5000));
     // SAFETY: `bytes` is left alone until the region has been dropped.
-    let region = unsafe { pair.far().domain.register((&mut bytes[3..4003]).into(), Access::all()) };
+    let region =
+        unsafe { pair.far().domain.register((&mut bytes[3..4003]).into(), Access::all().into()) };
     if !pair.far().domain.query().registers {
         return assert_eq!(region.unwrap_err().status(), Status::Unsupported);
     }
