@@ -14,6 +14,7 @@ pub mod slab;
 mod status;
 pub mod sys;
 pub mod time;
+pub mod topology;
 
 pub use error::{Error, OsContext, Result};
 pub use status::Status;

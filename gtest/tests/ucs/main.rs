@@ -3,3 +3,4 @@
 mod config;
 mod formats;
 mod structures;
+mod topology;
