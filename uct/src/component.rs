@@ -26,6 +26,7 @@ pub fn components(config: &Config) -> Vec<Box<dyn Component>> {
         Box::new(config.shm.clone()),
         Box::new(config.cma.clone()),
         Box::new(config.tcp.clone()),
+        Box::new(crate::ib::IbComponent(config.clone())),
     ]
 }
 

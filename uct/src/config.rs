@@ -2,16 +2,17 @@
 
 use ucs::config::NameList;
 
-use crate::{CmaConfig, ShmConfig, TcpConfig};
+use crate::{CmaConfig, IbConfig, ShmConfig, TcpConfig};
 
 ucs::settings! {
     /// Which transports and devices to use, and each transport's own settings.
     pub struct Config {
-        /// The transports to use: self, shm, cma and tcp. `sm` and `shm` stand for both shm and
-        /// cma; `mm`, `posix` and `sysv` for shm alone. A backslash before a name turns this off.
+        /// The transports to use: self, shm, cma, tcp and rc_verbs. `sm` and `shm` stand for shm
+        /// and cma; `mm`, `posix` and `sysv` for shm alone; `rc` and `ib` for rc_verbs. A backslash
+        /// before a name turns this off.
         /// UCX's other transport names are accepted and select nothing.
         "TLS" transports: NameList = "all",
-        /// The network devices to use, such as `lo` or `eth[0-1]`.
+        /// The network devices to use, such as `lo`, `eth[0-1]` or `mlx5_0:1`.
         "NET_DEVICES" net_devices: NameList = "all",
     }
     sections {
@@ -21,5 +22,7 @@ ucs::settings! {
         cma: CmaConfig,
         /// TCP.
         tcp: TcpConfig,
+        /// InfiniBand and RoCE.
+        ib: IbConfig,
     }
 }

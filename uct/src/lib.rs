@@ -27,6 +27,7 @@
 mod cma;
 mod component;
 mod config;
+mod ib;
 mod interface;
 mod lobby;
 #[path = "self/mod.rs"]
@@ -41,6 +42,7 @@ pub use component::{
     Component, Device, DomainAttributes, InterfaceParams, MemoryDomain, Resource, Scope, components,
 };
 pub use config::Config;
+pub use ib::IbConfig;
 pub use interface::{
     Atomic, AtomicOp, AtomicOps, Capabilities, Endpoint, Event, Interface, Mode, Operation, Route,
     Started, Ticket, Transport, Width,

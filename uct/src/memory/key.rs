@@ -45,6 +45,8 @@ pub(crate) enum Target {
     Token,
     Window(Arc<Window>),
     Mapped(Attachment),
+    /// By giving an InfiniBand or RoCE adapter the numbers that take the secret's place.
+    Adapter,
 }
 
 /// The right to reach one region of a peer's memory, through interfaces of the kind of domain

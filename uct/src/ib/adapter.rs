@@ -1,0 +1,122 @@
+//! An open adapter: what its memory domain and its transports share.
+#![allow(unsafe_code)]
+
+use std::sync::Arc;
+
+use rdma_core_sys::*;
+use ucs::{Result, error, log};
+
+use super::IbConfig;
+use super::verbs::{Context, MemoryRegion, ProtectionDomain};
+use crate::{
+    Access, Device, DomainAttributes, Interface, InterfaceParams, IoVec, RegisterParams, Scope,
+};
+
+pub(super) const RC_VERBS: &str = "rc_verbs";
+
+pub(crate) struct Adapter {
+    pub(crate) pd: Arc<ProtectionDomain>,
+    pub(crate) config: IbConfig,
+    /// The ports that were active when it was opened.
+    ports: Vec<u8>,
+}
+
+impl Adapter {
+    pub(crate) fn new(context: Arc<Context>, config: &IbConfig) -> Result<Arc<Self>> {
+        let is_active = |&port: &u8| context.port(port).is_ok_and(|p| p.state == IBV_PORT_ACTIVE);
+        let ports: Vec<_> = (1..=context.limits().phys_port_cnt).filter(is_active).collect();
+        if ports.is_empty() {
+            return Err(error!(NoDevice, "none of its ports is active"));
+        }
+        Ok(Arc::new(Self { pd: ProtectionDomain::new(&context)?, config: config.clone(), ports }))
+    }
+
+    pub(crate) fn context(&self) -> &Arc<Context> {
+        self.pd.context()
+    }
+
+    /// What every kind of domain can do.
+    pub(crate) fn domain_attributes(&self) -> DomainAttributes {
+        DomainAttributes {
+            name: self.context().name().into(),
+            allocates: true,
+            registers: true,
+            local_keys: true,
+            // An estimate: two system calls that each wait for the adapter's firmware.
+            registration_ns: 30_000.0,
+            ..Default::default()
+        }
+    }
+
+    fn port_name(&self, port: u8) -> String {
+        format!("{}:{port}", self.context().name())
+    }
+
+    pub(crate) fn devices(&self) -> Vec<Device> {
+        let sysfs = self.context().device_directory();
+        let device = |&port| Device {
+            sysfs: sysfs.clone(),
+            ..Device::new(RC_VERBS, self.port_name(port), Scope::Network)
+        };
+        self.ports.iter().map(device).collect()
+    }
+
+    pub(crate) fn open_interface(
+        self: &Arc<Self>,
+        device: &Device,
+        params: &InterfaceParams,
+    ) -> Result<Interface> {
+        let _ = params;
+        Err(error!(Unsupported, "{device} has no transport"))
+    }
+
+    /// The `IBV_ACCESS_*` flags that give what `params` ask and no more.
+    pub(crate) fn access_flags(&self, params: &RegisterParams) -> u32 {
+        let (mut flags, mut operations) =
+            (0, IBV_ODP_SUPPORT_SEND | IBV_ODP_SUPPORT_READ | IBV_ODP_SUPPORT_WRITE);
+        if params.access.contains(Access::READ) {
+            flags |= IBV_ACCESS_REMOTE_READ;
+        }
+        if params.access.contains(Access::WRITE) {
+            flags |= IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_LOCAL_WRITE;
+        }
+        if params.access.contains(Access::ATOMIC) && self.has_atomics() {
+            flags |= IBV_ACCESS_REMOTE_ATOMIC | IBV_ACCESS_LOCAL_WRITE;
+            operations |= IBV_ODP_SUPPORT_ATOMIC;
+        }
+        if params.local_write {
+            flags |= IBV_ACCESS_LOCAL_WRITE;
+        }
+        let can_page = self.context().on_demand_operations() & operations == operations;
+        if params.on_demand && params.dmabuf.is_none() && can_page {
+            flags |= IBV_ACCESS_ON_DEMAND;
+        }
+        flags
+    }
+
+    pub(crate) fn has_atomics(&self) -> bool {
+        self.context().limits().atomic_cap != IBV_ATOMIC_NONE
+    }
+
+    /// Registers `memory`, which is not empty, as one region with `extra` access flags.
+    ///
+    /// # Safety
+    /// As for [`MemoryDomain::register`](crate::MemoryDomain::register).
+    pub(crate) unsafe fn register(
+        &self,
+        memory: IoVec,
+        params: &RegisterParams,
+        extra: u32,
+    ) -> Result<MemoryRegion> {
+        let flags = self.access_flags(params) | extra;
+        // SAFETY: the flags allow no more than the caller has vouched for.
+        let region = unsafe { self.pd.register(memory, flags, params.dmabuf) }?;
+        if flags & IBV_ACCESS_ON_DEMAND != 0
+            && self.config.prefetch
+            && let Err(why) = region.prefetch(flags & IBV_ACCESS_LOCAL_WRITE != 0)
+        {
+            log!(Diag, "pages will be mapped as they are used: {why}");
+        }
+        Ok(region)
+    }
+}
