@@ -2,6 +2,7 @@
 
 pub mod interfaces;
 pub mod process;
+pub mod replacing;
 pub mod workers;
 
 use std::time::{Duration, Instant};

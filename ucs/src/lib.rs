@@ -15,6 +15,7 @@ mod status;
 pub mod sys;
 pub mod time;
 pub mod topology;
+pub mod unmap;
 
 pub use error::{Error, OsContext, Result};
 pub use status::Status;

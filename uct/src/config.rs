@@ -2,7 +2,7 @@
 
 use ucs::config::NameList;
 
-use crate::{CmaConfig, IbConfig, ShmConfig, TcpConfig};
+use crate::{CacheConfig, CmaConfig, IbConfig, ShmConfig, TcpConfig};
 
 ucs::settings! {
     /// Which transports and devices to use, and each transport's own settings.
@@ -16,6 +16,8 @@ ucs::settings! {
         "NET_DEVICES" net_devices: NameList = "all",
     }
     sections {
+        /// The registration cache.
+        cache: CacheConfig,
         /// Shared memory.
         shm: ShmConfig,
         /// Cross-memory attach.

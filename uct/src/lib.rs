@@ -24,6 +24,7 @@
 //! # Ok::<(), ucs::Error>(())
 //! ```
 
+mod cache;
 mod cma;
 mod component;
 mod config;
@@ -37,6 +38,7 @@ mod selection;
 mod shm;
 mod tcp;
 
+pub use cache::{CacheConfig, CacheCounters, Cached, Caching, Limit, RegistrationCache};
 pub use cma::CmaConfig;
 pub use component::{
     Component, Device, DomainAttributes, InterfaceParams, MemoryDomain, Resource, Scope, components,
@@ -59,6 +61,9 @@ pub use tcp::{AddressFamily, TcpConfig};
 #[cfg(feature = "internals")]
 #[doc(hidden)]
 pub mod internals {
+    pub mod cache {
+        pub use crate::cache::monitor::Monitor;
+    }
     pub mod ring {
         pub use crate::shm::ring::*;
     }

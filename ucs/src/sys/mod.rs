@@ -1,11 +1,13 @@
 //! What we ask of Linux: identities, randomness and readiness.
 
+mod fork;
 mod poller;
 
 use std::hash::{BuildHasher, RandomState};
 use std::os::unix::fs::MetadataExt;
 use std::sync::OnceLock;
 
+pub use fork::fork_generation;
 pub use poller::{Interest, Poller, wait_readable};
 use rustix::rand::{GetRandomFlags, getrandom};
 
