@@ -47,3 +47,19 @@ pub fn slice(source: &[u8], destination: &mut [u8]) {
     // SAFETY: they are live slices of this length, and one is exclusive.
     unsafe { raw(source.as_ptr(), destination.as_mut_ptr(), source.len()) };
 }
+
+/// Copies bytes that another thread or process may be changing.
+///
+/// Rust has no byte-wise atomic copy. A call that the compiler cannot see into behaves as one:
+/// a race gives a mix of old and new bytes, and nothing is assumed about them.
+///
+/// # Safety
+/// Both ranges are valid for `len` bytes.
+#[inline]
+pub unsafe fn racy(source: *const u8, destination: *mut u8, len: usize) {
+    if len > 0 {
+        let memmove = std::hint::black_box(libc::memmove as unsafe extern "C" fn(_, _, _) -> _);
+        // SAFETY: the caller vouches for both ranges.
+        unsafe { memmove(destination.cast(), source.cast(), len) };
+    }
+}

@@ -92,6 +92,11 @@ pub struct DomainAttributes {
     pub symmetric_keys: bool,
     /// Whether [`Region::export`] and [`MemoryDomain::import`] work.
     pub exports: bool,
+    /// Whether the target's own code serves its keys, so that none of its interfaces is
+    /// [`one_sided`](crate::Capabilities::one_sided).
+    pub emulated: bool,
+    /// Whether a put that has begun may still land after its region was dropped.
+    pub late_writes: bool,
 }
 
 /// What an interface is opened for.

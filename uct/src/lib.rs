@@ -30,7 +30,6 @@ mod component;
 mod config;
 mod ib;
 mod interface;
-mod lobby;
 #[path = "self/mod.rs"]
 mod loopback;
 mod memory;
@@ -51,7 +50,7 @@ pub use interface::{
 };
 pub use memory::{
     Access, Allocation, Dmabuf, IoVec, LocalKey, Region, RegisterParams, Registration, RemoteKey,
-    Segments,
+    Segments, Span,
 };
 pub use selection::{Discovery, discover};
 pub use shm::{RingSize, ShmConfig};

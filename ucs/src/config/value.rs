@@ -38,6 +38,20 @@ impl Value for bool {
     }
 }
 
+impl Value for f64 {
+    fn syntax() -> String {
+        "a number that is not negative, or inf".into()
+    }
+
+    fn parse(text: &str) -> Option<Self> {
+        text.parse().ok().filter(|&number| number >= 0.0)
+    }
+
+    fn to_text(&self) -> String {
+        self.to_string()
+    }
+}
+
 impl Value for u32 {
     fn syntax() -> String {
         format!("a whole number up to {}", Self::MAX)

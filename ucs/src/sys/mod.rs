@@ -1,6 +1,7 @@
 //! What we ask of Linux: identities, randomness and readiness.
 
 mod fork;
+pub mod lobby;
 mod poller;
 
 use std::hash::{BuildHasher, RandomState};

@@ -141,6 +141,7 @@ impl MemoryDomain for CmaDomain {
             registers: true,
             mappable: false,
             registration_ns: 150.0,
+            late_writes: true,
             ..DomainAttributes::default()
         }
     }

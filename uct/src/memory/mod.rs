@@ -11,6 +11,5 @@ pub(crate) use key::{Extent, Target};
 pub(crate) use region::private_pages;
 pub use region::{Allocation, Dmabuf, Region, RegisterParams, Registration};
 pub use segments::{LocalKey, Segments};
-pub use span::IoVec;
-pub(crate) use span::Span;
+pub use span::{IoVec, Span};
 pub(crate) use window::{Window, WindowTable};

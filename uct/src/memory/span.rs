@@ -1,7 +1,6 @@
 //! Raw ranges of memory, and checked access to those that others may change at any moment.
 #![allow(unsafe_code)]
 
-use std::hint::black_box;
 use std::marker::PhantomData;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
@@ -56,26 +55,10 @@ impl From<&mut [u8]> for IoVec {
 }
 
 /// Memory that peers may read and write concurrently, so that it never yields a slice.
-#[derive(Clone, Copy)]
-pub(crate) struct Span<'a> {
+#[derive(Clone, Copy, Debug)]
+pub struct Span<'a> {
     memory: IoVec,
     owner: PhantomData<&'a ()>,
-}
-
-/// Copies bytes that another thread or process may be changing.
-///
-/// Rust has no byte-wise atomic copy. A call that the compiler cannot see into behaves as one:
-/// a race gives a mix of old and new bytes, and nothing is assumed about them.
-///
-/// # Safety
-/// Both ranges are valid for `len` bytes.
-#[inline]
-unsafe fn copy_racy(source: *const u8, destination: *mut u8, len: usize) {
-    if len > 0 {
-        let memmove = black_box(libc::memmove as unsafe extern "C" fn(_, _, _) -> _);
-        // SAFETY: the caller vouches for both ranges.
-        unsafe { memmove(destination.cast(), source.cast(), len) };
-    }
 }
 
 macro_rules! apply {
@@ -96,11 +79,13 @@ macro_rules! apply {
 }
 
 impl<'a> Span<'a> {
+    /// Checked access to `memory`.
+    ///
     /// # Safety
     /// For `'a`, `memory` is valid for the accesses that will be made, and no Rust reference
     /// conflicts with them.
     #[inline]
-    pub(crate) unsafe fn new(memory: IoVec) -> Self {
+    pub unsafe fn new(memory: IoVec) -> Self {
         Self { memory, owner: PhantomData }
     }
 
@@ -120,14 +105,16 @@ impl<'a> Span<'a> {
         self.locate(offset, len).map(drop)
     }
 
+    /// Copies out the bytes at `offset`, or fails with `OutOfRange`.
     #[inline]
-    pub(crate) fn read(self, offset: u64, data: &mut [u8]) -> Result<(), Status> {
+    pub fn read(self, offset: u64, data: &mut [u8]) -> Result<(), Status> {
         // SAFETY: `data` is a live mutable slice.
         unsafe { self.read_into(offset, &[data.into()]) }
     }
 
+    /// Copies `data` in at `offset`, or fails with `OutOfRange`.
     #[inline]
-    pub(crate) fn write(self, offset: u64, data: &[u8]) -> Result<(), Status> {
+    pub fn write(self, offset: u64, data: &[u8]) -> Result<(), Status> {
         // SAFETY: `data` is a live slice.
         unsafe { self.write_from(offset, &[data.into()]) }
     }
@@ -139,7 +126,7 @@ impl<'a> Span<'a> {
         let mut source = self.locate(offset, IoVec::total_len(destination))?;
         for segment in destination {
             // SAFETY: `locate` checked our side, and the caller vouches for the other.
-            unsafe { copy_racy(source, segment.base, segment.len) };
+            unsafe { ucs::copy::racy(source, segment.base, segment.len) };
             source = source.wrapping_add(segment.len);
         }
         Ok(())
@@ -152,7 +139,7 @@ impl<'a> Span<'a> {
         let mut destination = self.locate(offset, IoVec::total_len(source))?;
         for segment in source {
             // SAFETY: `locate` checked our side, and the caller vouches for the other.
-            unsafe { copy_racy(segment.base, destination, segment.len) };
+            unsafe { ucs::copy::racy(segment.base, destination, segment.len) };
             destination = destination.wrapping_add(segment.len);
         }
         Ok(())
@@ -168,21 +155,23 @@ impl<'a> Span<'a> {
         }
     }
 
+    /// The aligned 32-bit word at `offset`.
     #[inline]
-    pub(crate) fn word32(self, offset: u64) -> Result<&'a AtomicU32, Status> {
+    pub fn word32(self, offset: u64) -> Result<&'a AtomicU32, Status> {
         // SAFETY: the word is inside the span and aligned.
         self.locate_word(offset).map(|word| unsafe { AtomicU32::from_ptr(word) })
     }
 
+    /// The aligned 64-bit word at `offset`.
     #[inline]
-    pub(crate) fn word64(self, offset: u64) -> Result<&'a AtomicU64, Status> {
+    pub fn word64(self, offset: u64) -> Result<&'a AtomicU64, Status> {
         // SAFETY: the word is inside the span and aligned.
         self.locate_word(offset).map(|word| unsafe { AtomicU64::from_ptr(word) })
     }
 
     /// Applies `atomic` and returns what the word held.
     #[inline]
-    pub(crate) fn apply(self, offset: u64, atomic: Atomic) -> Result<u64, Status> {
+    pub fn apply(self, offset: u64, atomic: Atomic) -> Result<u64, Status> {
         Ok(match atomic.width {
             Width::U32 => apply!(self.word32(offset)?, atomic, u32).into(),
             Width::U64 => apply!(self.word64(offset)?, atomic, u64),

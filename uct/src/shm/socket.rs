@@ -16,7 +16,7 @@ use rustix::net::{
 use ucs::codec::Field;
 use ucs::{Error, OsContext, Result, Status, error};
 
-use crate::lobby::SOCKET_FLAGS;
+use ucs::sys::lobby::SOCKET_FLAGS;
 
 /// Of the greeting, and of the layout of rings and doorbells.
 const VERSION: u8 = 1;

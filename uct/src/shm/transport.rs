@@ -21,9 +21,9 @@ use super::socket::{self, Greeting, Received};
 use super::watchlist::Watchlist;
 use super::{RingSize, ShmConfig};
 use crate::interface::direct_access;
-use crate::lobby::{Lobby, Verdict};
 use crate::memory::{Span, Target};
 use crate::{Atomic, Endpoint, Event, InterfaceParams, RemoteKey, Route, Started, Transport};
+use ucs::sys::lobby::{Lobby, Verdict};
 
 const ADDRESS: Format = Format { name: "shm address", magic: *b"UAs", version: 1 };
 

@@ -21,7 +21,7 @@ use super::connection::{Connection, Origin};
 use super::socket::Socket;
 use super::wire::{ADDRESS, Address, Fault, FrameHeader, Hello, Kind, MAGIC, VERSION};
 use crate::Route;
-use crate::lobby::Verdict;
+use ucs::sys::lobby::Verdict;
 
 /// Enough for the kernel's default backlog of 4096.
 const BACKLOG_BATCHES: usize = 64;
@@ -84,7 +84,9 @@ impl Tcp {
             ))
         } else if ours.is_loopback() != theirs.is_loopback() {
             Err(error!(Unreachable, "only one of {ours} and {theirs} is a loopback address"))
-        } else if let (Err(error), true) = (same_host, theirs.is_loopback() || theirs == ours) {
+        } else if let (Err(error), true) =
+            (same_host, theirs.is_loopback() || self.device.own_ips.contains(&theirs))
+        {
             Err(error.context(format_args!("{theirs} is this host's own address")))
         } else if self.device.is_on_link(theirs) {
             Ok((peer, Route::Direct))
@@ -113,7 +115,8 @@ impl Tcp {
             from: self.address.token,
             to: peer.token,
         };
-        let socket = Socket::dial(peer.socket(), &self.config)?;
+        let device = (peer.namespace != self.address.namespace).then_some(&*self.device.name);
+        let socket = Socket::dial(peer.socket(), device, &self.config)?;
         let mut connection = Connection::new(socket, Origin::Us, peer.token, Some(peer.socket()));
         connection.outbound.push_bytes(Hello::SIZE, &mut self.pool, |mut bytes| {
             hello.put(&mut bytes);

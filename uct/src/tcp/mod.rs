@@ -82,6 +82,8 @@ struct NetDevice {
     name: String,
     ip: IpAddr,
     prefix_len: u8,
+    /// Every address of this host. A peer elsewhere that has one of them is not reached by it.
+    own_ips: Arc<[IpAddr]>,
 }
 
 impl NetDevice {
@@ -138,6 +140,7 @@ impl Component for TcpConfig {
 
     fn open(&self) -> Result<Vec<Arc<dyn MemoryDomain>>> {
         let addresses = if_addrs::get_if_addrs().doing("listing network devices")?;
+        let own_ips: Arc<[IpAddr]> = addresses.iter().map(if_addrs::Interface::ip).collect();
         let mut devices: Vec<NetDevice> = Vec::new();
         for &family in &self.families {
             for found in addresses.iter().filter(|found| found.is_oper_up()) {
@@ -154,6 +157,7 @@ impl Component for TcpConfig {
                         name: found.name.clone(),
                         ip: found.ip(),
                         prefix_len,
+                        own_ips: own_ips.clone(),
                     });
                 }
             }
@@ -184,12 +188,17 @@ impl MemoryDomain for TcpDomain {
             registers: true,
             mappable: false,
             registration_ns: 600.0,
+            emulated: true,
             ..DomainAttributes::default()
         }
     }
 
     fn devices(&self) -> Vec<Device> {
-        self.devices.iter().map(|device| Device::new(NAME, &device.name, Scope::Network)).collect()
+        let describe = |net: &NetDevice| Device {
+            sysfs: std::fs::canonicalize(format!("/sys/class/net/{}/device", net.name)).ok(),
+            ..Device::new(NAME, &net.name, Scope::Network)
+        };
+        self.devices.iter().map(describe).collect()
     }
 
     fn open_interface(&self, device: &Device, _: &InterfaceParams) -> Result<Interface> {

@@ -16,7 +16,7 @@ use ucs::{Error, OsContext, Result, error};
 
 use super::TcpConfig;
 use crate::IoVec;
-use crate::lobby::SOCKET_FLAGS;
+use ucs::sys::lobby::SOCKET_FLAGS;
 
 /// The kernel's limits on keepalive times and counts.
 const KEEPALIVE_SECONDS: RangeInclusive<u64> = 1..=32767;
@@ -100,8 +100,16 @@ impl Socket {
     }
 
     /// Starts to connect. The outcome shows on the first write that does not find it busy.
-    pub(super) fn dial(peer: SocketAddr, config: &TcpConfig) -> Result<Self, Error> {
+    ///
+    /// With a `device`, the connection uses that one or fails, so that rails stay apart.
+    pub(super) fn dial(peer: SocketAddr, device: Option<&str>, config: &TcpConfig) -> Result<Self> {
         let fd = open(peer, config)?;
+        if let Some(name) = device {
+            let (level, option, len) = (libc::SOL_SOCKET, libc::SO_BINDTODEVICE, name.len() as _);
+            // SAFETY: it reads `len` bytes of the name. Before Linux 5.7 it needs privileges,
+            // and without them the routing table alone chooses the device.
+            unsafe { libc::setsockopt(fd.as_raw_fd(), level, option, name.as_ptr().cast(), len) };
+        }
         // The kernel keeps this deadline, so it also wakes a sleeping process. 0 means none.
         let timeout = i32::try_from(config.connect_timeout.as_millis()).map_or(0, |ms| ms.max(1));
         sockopt::set_tcp_user_timeout(&fd, timeout as u32).doing("setting TCP options")?;

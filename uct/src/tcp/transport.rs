@@ -22,9 +22,9 @@ use super::poll::Round;
 use super::rma::{Delivery, Responder};
 use super::wire::{ADDRESS, Address, AtomicBody, GetBody, Kind, Place};
 use super::{NetDevice, Segments, TcpConfig, socket};
-use crate::lobby::Lobby;
 use crate::memory::WindowTable;
 use crate::{Atomic, Endpoint, Event, IoVec, RemoteKey, Route, Started, Transport};
+use ucs::sys::lobby::Lobby;
 
 pub(crate) struct Tcp {
     /// Whether a round has anything to do, so that an idle one tests one flag.

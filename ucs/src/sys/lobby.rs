@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use rustix::io::{Errno, fcntl_dupfd_cloexec};
 use rustix::net::{SocketFlags, accept_with, listen};
-use ucs::sys::{Interest, Poller, wait_readable};
-use ucs::{OsContext, Result, log};
+
+use super::{Interest, Poller, wait_readable};
+use crate::{OsContext, Result, log};
 
 /// Silent connections that are kept. One more closes the oldest. There is no deadline, since a
 /// real peer may connect and then compute for hours before its next progress call.
@@ -15,17 +16,21 @@ const MAX_WAITING: usize = 1024;
 /// Connections accepted in one call, so that a flood cannot hold up the caller.
 const ACCEPT_BATCH: usize = 64;
 
-pub(crate) const SOCKET_FLAGS: SocketFlags = SocketFlags::NONBLOCK.union(SocketFlags::CLOEXEC);
+/// How every socket of the library is opened.
+pub const SOCKET_FLAGS: SocketFlags = SocketFlags::NONBLOCK.union(SocketFlags::CLOEXEC);
 
 /// What reading from a waiting connection showed.
-pub(crate) enum Verdict<G> {
+pub enum Verdict<G> {
+    /// It has more to say.
     Wait,
+    /// It is to be closed.
     Refuse,
+    /// It has said this.
     Admit(G),
 }
 
 /// Each waiting connection has a state `S`. Poller tokens below 2<sup>32</sup> are the lobby's.
-pub(crate) struct Lobby<S> {
+pub struct Lobby<S> {
     listener: OwnedFd,
     /// Given up to turn a peer away when descriptors run out. Left in the backlog, the peer
     /// would wait for ever and keep the listener readable.
@@ -39,22 +44,34 @@ fn token_of(socket: &OwnedFd) -> u64 {
 
 impl<S: Default> Lobby<S> {
     /// Listens on a bound socket.
-    pub(crate) fn new(listener: OwnedFd, poller: &Poller) -> Result<Self> {
+    pub fn new(listener: OwnedFd, poller: &Poller) -> Result<Self> {
         listen(&listener, i32::MAX).doing("listening")?;
         poller.watch(&listener, token_of(&listener), Interest::NONE, Interest::READ)?;
         let spare = fcntl_dupfd_cloexec(&listener, 0).doing("reserving a descriptor")?;
         Ok(Self { listener, spare: Some(spare), waiting: VecDeque::new() })
     }
 
+    /// Whether `token` is that of one of its sockets.
+    pub fn owns(&self, token: u64) -> bool {
+        let waiting = self.waiting.iter().map(|(socket, _)| socket);
+        waiting.chain([&self.listener]).any(|socket| token_of(socket) == token)
+    }
+
+    /// Closes its sockets, and takes them out of `poller` even if a forked child holds copies.
+    pub fn close(self, poller: &Poller) {
+        self.waiting.iter().for_each(|(socket, _)| poller.forget(socket));
+        poller.forget(&self.listener);
+    }
+
     /// The token to [`serve`](Self::serve) if connections wait to be accepted.
-    pub(crate) fn backlog_token(&self) -> Option<u64> {
+    pub fn backlog_token(&self) -> Option<u64> {
         (wait_readable(&self.listener, Duration::ZERO) == Ok(true))
             .then(|| token_of(&self.listener))
     }
 
     /// Handles readiness of `token`, and returns the connections that `greet` admitted, which
     /// are no longer in `poller`.
-    pub(crate) fn serve<G>(
+    pub fn serve<G>(
         &mut self,
         poller: &Poller,
         token: u64,
