@@ -2,7 +2,7 @@
 
 use ucs::config::NameList;
 
-use crate::{CacheConfig, CmaConfig, IbConfig, ShmConfig, TcpConfig};
+use crate::{CacheConfig, CmaConfig, CudaConfig, IbConfig, ShmConfig, TcpConfig};
 
 ucs::settings! {
     /// Which transports and devices to use, and each transport's own settings.
@@ -10,6 +10,7 @@ ucs::settings! {
         /// The transports to use: self, shm, cma, tcp and rc_verbs. `sm` and `shm` stand for shm
         /// and cma; `mm`, `posix` and `sysv` for shm alone; `rc` and `ib` for rc_verbs. A backslash
         /// before a name turns this off.
+        /// A list that names neither cuda nor cuda_copy turns device memory off.
         /// UCX's other transport names are accepted and select nothing.
         "TLS" transports: NameList = "all",
         /// The network devices to use, such as `lo`, `eth[0-1]` or `mlx5_0:1`.
@@ -18,6 +19,8 @@ ucs::settings! {
     sections {
         /// The registration cache.
         cache: CacheConfig,
+        /// Device memory.
+        cuda: CudaConfig,
         /// Shared memory.
         shm: ShmConfig,
         /// Cross-memory attach.

@@ -28,6 +28,7 @@ mod cache;
 mod cma;
 mod component;
 mod config;
+mod cuda;
 mod ib;
 mod interface;
 #[path = "self/mod.rs"]
@@ -43,14 +44,15 @@ pub use component::{
     Component, Device, DomainAttributes, InterfaceParams, MemoryDomain, Resource, Scope, components,
 };
 pub use config::Config;
+pub use cuda::{CudaConfig, CudaDomain, DeviceAllocation, DeviceReader, DeviceWriter};
 pub use ib::IbConfig;
 pub use interface::{
     Atomic, AtomicOp, AtomicOps, Capabilities, Endpoint, Event, Interface, Mode, Operation, Route,
     Started, Ticket, Transport, Width,
 };
 pub use memory::{
-    Access, Allocation, Dmabuf, IoVec, LocalKey, Region, RegisterParams, Registration, RemoteKey,
-    Segments, Span,
+    Access, Allocation, Dmabuf, IoVec, LocalKey, MemoryKind, Region, RegisterParams, Registration,
+    RemoteKey, Segments, Span,
 };
 pub use selection::{Discovery, discover};
 pub use shm::{RingSize, ShmConfig};

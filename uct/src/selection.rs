@@ -1,9 +1,11 @@
 //! Applies `UCX_TLS` and `UCX_NET_DEVICES` to what the components find.
 
+use std::sync::Arc;
+
 use ucs::config::{NameList, Value};
 use ucs::{Error, Result, error, log};
 
-use crate::{Component, Config, Resource, Scope};
+use crate::{Component, Config, CudaDomain, Resource, Scope, cuda};
 
 /// UCX's names for groups of transports, and for transports that ours stand in for.
 const ALIASES: &[(&[&str], &[&str])] = &[
@@ -12,6 +14,7 @@ const ALIASES: &[(&[&str], &[&str])] = &[
     (&["rc", "ib"], &["rc_verbs", "rc_mlx5"]),
     (&["rc_v"], &["rc_verbs"]),
     (&["rc_x"], &["rc_mlx5"]),
+    (&["cuda"], &[cuda::NAME]),
 ];
 
 /// UCX's other transports. Job scripts name them on hosts that lack them, so they are no mistake.
@@ -25,6 +28,8 @@ const UCX_TRANSPORTS: &str = "rc_verbs rc_mlx5 rc_gda ud ud_v ud_x ud_verbs ud_m
 pub struct Discovery {
     /// The devices that the settings allow, in the order of their components.
     pub resources: Vec<Resource>,
+    /// The domain of device memory, if the settings allow it and there is a driver.
+    pub cuda: Option<Arc<CudaDomain>>,
     /// The transports that the settings allow but that cannot be used, each with the reason.
     pub unavailable: Vec<(&'static str, Error)>,
 }
@@ -107,6 +112,12 @@ pub fn discover(config: &Config, components: &[Box<dyn Component>]) -> Result<Di
         let is_present = |name: &str| network_devices.iter().any(|d| d.eq_ignore_ascii_case(name));
         for name in names.iter().filter(|name| !is_present(name)) {
             log!(Warn, "UCX_NET_DEVICES names {name:?}, but this host has only {present}");
+        }
+    }
+    if selected(cuda::NAME) {
+        match CudaDomain::open(&config.cuda) {
+            Ok(domain) => found.cuda = Some(Arc::new(domain)),
+            Err(why) => found.unavailable.push((cuda::NAME, why)),
         }
     }
     Ok(found)

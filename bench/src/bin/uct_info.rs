@@ -72,6 +72,17 @@ fn print_devices(out: &mut impl Write, found: &Discovery) -> io::Result<()> {
         }
         writeln!(out)?;
     }
+    match found.cuda.as_ref().map(|cuda| cuda.devices()) {
+        Some(Ok(count)) => {
+            writeln!(
+                out,
+                "Memory domain: cuda_copy (detects, allocates and copies device memory)"
+            )?;
+            writeln!(out, "  CUDA devices: {count}\n")?;
+        }
+        Some(Err(why)) => writeln!(out, "Not available: cuda_copy: {why}")?,
+        None => {}
+    }
     for (transport, why) in &found.unavailable {
         writeln!(out, "Not available: {transport}: {why}")?;
     }

@@ -1,6 +1,7 @@
 //! Registered memory and the keys that let peers reach it.
 
 mod key;
+mod kind;
 mod region;
 mod segments;
 mod span;
@@ -8,6 +9,7 @@ mod window;
 
 pub use key::{Access, RemoteKey};
 pub(crate) use key::{Extent, Target};
+pub use kind::MemoryKind;
 pub(crate) use region::private_pages;
 pub use region::{Allocation, Dmabuf, Region, RegisterParams, Registration};
 pub use segments::{LocalKey, Segments};
