@@ -97,3 +97,41 @@ impl Userfault {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::time::{Duration, Instant};
+
+    use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
+
+    /// The kernel does not document this, and the cache depends on it.
+    #[test]
+    fn an_unmapping_is_unsettled_until_its_event_is_read() {
+        let (userfault, len) = (super::Userfault::open().unwrap(), rustix::param::page_size());
+        // SAFETY: a new mapping replaces nothing.
+        let page = unsafe {
+            mmap_anonymous(std::ptr::null_mut(), len, ProtFlags::READ, MapFlags::PRIVATE)
+        };
+        let page = page.unwrap().expose_provenance();
+        userfault.register(page..page + len).unwrap();
+        assert!(userfault.is_settled());
+        // SAFETY: the page is ours, and nothing refers to it.
+        let unmapping = std::thread::spawn(move || unsafe { munmap(page as _, len) });
+        let start = Instant::now();
+        let wait = || {
+            assert!(start.elapsed() < Duration::from_secs(60));
+            std::thread::yield_now();
+        };
+        while userfault.is_settled() {
+            wait();
+        }
+        let mut changed = None;
+        while changed.is_none() {
+            assert!(!userfault.is_settled());
+            userfault.read(|range| changed = Some(range)).unwrap();
+            wait();
+        }
+        unmapping.join().unwrap().unwrap();
+        assert_eq!((changed, userfault.is_settled()), (Some(page..page + len), true));
+    }
+}
