@@ -10,7 +10,7 @@ pub type Unused =
     [u64; (size_of::<libc::pthread_mutex_t>() + size_of::<libc::pthread_cond_t>()) / 8];
 
 #[repr(C)]
-pub struct Device {
+pub struct DeviceHead {
     pub ops: [usize; 2],
     pub node_type: c_int,
     pub transport_type: c_int,
@@ -21,8 +21,8 @@ pub struct Device {
 }
 
 #[repr(C)]
-pub struct Context {
-    pub device: &'static Device,
+pub struct ContextHead {
+    pub device: &'static DeviceHead,
     pub ops: [usize; 32],
     pub cmd_fd: c_int,
     pub async_fd: c_int,
@@ -126,13 +126,13 @@ pub struct GidEntry {
 }
 
 #[repr(C)]
-pub struct Pd {
+pub struct PdHead {
     pub context: *const c_void,
     pub handle: u32,
 }
 
 #[repr(C)]
-pub struct Mr {
+pub struct MrHead {
     pub context: *const c_void,
     pub pd: *const c_void,
     pub addr: u64,
@@ -150,7 +150,7 @@ pub struct Mw {
 }
 
 #[repr(C)]
-pub struct CompChannel {
+pub struct CompChannelHead {
     pub context: *const c_void,
     pub fd: c_int,
     pub refcnt: c_int,
@@ -310,7 +310,7 @@ pub struct SendWr {
 pub struct BindMw {
     pub mw: *const Mw,
     pub rkey: u32,
-    pub mr: *const Mr,
+    pub mr: *const MrHead,
     pub addr: u64,
     pub length: u64,
     pub mw_access_flags: u32,

@@ -17,7 +17,7 @@ pub(super) const MAX_READS: u8 = 16;
 
 #[repr(C)]
 pub struct Context {
-    pub public: abi::Context,
+    pub public: abi::ContextHead,
     pub(super) link: Arc<Link>,
     pub(super) events: (Id, OwnedFd),
 }
@@ -35,14 +35,14 @@ fn c_string<const N: usize>(text: &str) -> [u8; N] {
 }
 
 /// Null-terminated. Without an adapter it is empty.
-fn device_list() -> &'static [Option<&'static abi::Device>; 2] {
-    static DEVICE: OnceLock<abi::Device> = OnceLock::new();
-    static LIST: OnceLock<[Option<&abi::Device>; 2]> = OnceLock::new();
+fn device_list() -> &'static [Option<&'static abi::DeviceHead>; 2] {
+    static DEVICE: OnceLock<abi::DeviceHead> = OnceLock::new();
+    static LIST: OnceLock<[Option<&abi::DeviceHead>; 2]> = OnceLock::new();
     let Some(scope) = Scope::current().ok().filter(|scope| !scope.settings.adapter.is_empty())
     else {
         return &[None, None];
     };
-    let device = DEVICE.get_or_init(|| abi::Device {
+    let device = DEVICE.get_or_init(|| abi::DeviceHead {
         ops: [0; 2],
         node_type: 1,
         transport_type: 0,
@@ -57,7 +57,7 @@ fn device_list() -> &'static [Option<&'static abi::Device>; 2] {
 #[unsafe(no_mangle)]
 pub extern "C" fn ibv_get_device_list(
     count: Option<&mut c_int>,
-) -> &'static Option<&'static abi::Device> {
+) -> &'static Option<&'static abi::DeviceHead> {
     let first = &device_list()[0];
     if let Some(count) = count {
         *count = first.is_some().into();
@@ -69,18 +69,18 @@ pub extern "C" fn ibv_get_device_list(
 pub extern "C" fn ibv_free_device_list(_: *const c_void) {}
 
 #[unsafe(no_mangle)]
-pub extern "C" fn ibv_get_device_name(device: &abi::Device) -> *const c_char {
+pub extern "C" fn ibv_get_device_name(device: &abi::DeviceHead) -> *const c_char {
     device.name.as_ptr().cast()
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn ibv_get_device_guid(_: &abi::Device) -> u64 {
+pub extern "C" fn ibv_get_device_guid(_: &abi::DeviceHead) -> u64 {
     u64::from_ne_bytes(GUID)
 }
 
 /// The kernel does not know this device, so there is nothing to ask it over netlink.
 #[unsafe(no_mangle)]
-pub extern "C" fn ibv_get_device_index(_: &abi::Device) -> c_int {
+pub extern "C" fn ibv_get_device_index(_: &abi::DeviceHead) -> c_int {
     -1
 }
 
@@ -95,7 +95,7 @@ pub extern "C" fn ibv_is_fork_initialized() -> c_int {
     2
 }
 
-pub(super) fn open(device: &'static abi::Device, devx: bool) -> *mut Context {
+pub(super) fn open(device: &'static abi::DeviceHead, devx: bool) -> *mut Context {
     let opened = super::object(|| {
         let link = Link::open(devx)?;
         let events = link.create_channel(Purpose::Asynchronous)?;
@@ -105,11 +105,11 @@ pub(super) fn open(device: &'static abi::Device, devx: bool) -> *mut Context {
         ops[20] = work::post_srq_recv as *const () as usize;
         ops[25] = work::post_send as *const () as usize;
         ops[26] = work::post_recv as *const () as usize;
-        let sz = size_of::<abi::Extension>() + size_of::<abi::Context>();
+        let sz = size_of::<abi::Extension>() + size_of::<abi::ContextHead>();
         let mut extension = abi::Extension { ops: [0; 39], sz };
         extension.ops[1] = memory::advise_mr as *const () as usize;
         extension.ops[27] = query_device_ex as *const () as usize;
-        let public = abi::Context {
+        let public = abi::ContextHead {
             device,
             ops,
             cmd_fd: link.socket.as_raw_fd(),
@@ -127,7 +127,7 @@ pub(super) fn open(device: &'static abi::Device, devx: bool) -> *mut Context {
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn ibv_open_device(device: &'static abi::Device) -> *mut Context {
+pub extern "C" fn ibv_open_device(device: &'static abi::DeviceHead) -> *mut Context {
     open(device, false)
 }
 

@@ -43,12 +43,15 @@ pub struct DvContext {
 pub type DvObjects = [(*const c_void, *mut u64); 7];
 
 #[unsafe(no_mangle)]
-pub extern "C" fn mlx5dv_is_supported(_: &abi::Device) -> bool {
+pub extern "C" fn mlx5dv_is_supported(_: &abi::DeviceHead) -> bool {
     true
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn mlx5dv_open_device(device: &'static abi::Device, flags: &u32) -> *mut Context {
+pub extern "C" fn mlx5dv_open_device(
+    device: &'static abi::DeviceHead,
+    flags: &u32,
+) -> *mut Context {
     const DEVX: u32 = 1;
     device::open(device, flags & DEVX != 0)
 }

@@ -9,15 +9,18 @@ use super::queues::{Cq, Qp};
 use super::{Object, abi, minus_one, object};
 use crate::protocol::{Kind, Purpose};
 
-pub type CompChannel = Object<abi::CompChannel, OwnedFd>;
+pub type CompChannel = Object<abi::CompChannelHead, OwnedFd>;
 
 #[unsafe(no_mangle)]
 pub extern "C" fn ibv_create_comp_channel(context: &Context) -> Option<Box<CompChannel>> {
     object(|| {
         context.link.scope.attempt("CREATE_CHANNEL")?;
         let (id, signal) = context.link.create_channel(Purpose::Completions)?;
-        let public =
-            abi::CompChannel { context: address_of(context), fd: signal.as_raw_fd(), refcnt: 0 };
+        let public = abi::CompChannelHead {
+            context: address_of(context),
+            fd: signal.as_raw_fd(),
+            refcnt: 0,
+        };
         Ok(Object::new(&context.link, Kind::Channel, id, public, signal))
     })
 }

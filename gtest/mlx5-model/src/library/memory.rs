@@ -7,8 +7,8 @@ use super::pin::{self, Pin};
 use super::{DeviceMemory, Link, Object, Outcome, abi, array, object, require, status};
 use crate::protocol::{Kind, Pages, Request, access};
 
-pub type Pd = Object<abi::Pd>;
-pub type Mr = Object<abi::Mr, Held>;
+pub type Pd = Object<abi::PdHead>;
+pub type Mr = Object<abi::MrHead, Held>;
 
 /// What a region keeps in place: its pages, and the mapping of a descriptor.
 pub struct Held(#[expect(dead_code)] Pin, #[expect(dead_code)] Option<DeviceMemory>);
@@ -29,7 +29,7 @@ pub(super) fn pin(link: &Link, address: u64, length: u64, rights: u32) -> Outcom
 pub extern "C" fn ibv_alloc_pd(context: &Context) -> Option<Box<Pd>> {
     object(|| {
         let id = context.link.call("ALLOC_PD", Request::AllocPd)?.id;
-        let public = abi::Pd { context: address_of(context), handle: id };
+        let public = abi::PdHead { context: address_of(context), handle: id };
         Ok(Object::new(&context.link, Kind::Pd, id, public, ()))
     })
 }
@@ -49,7 +49,7 @@ fn register(
     pd.link.scope.attempt("REG_MR")?;
     let (pages, pin) = pin(&pd.link, address, length, rights)?;
     let reply = pd.link.ask(&Request::RegisterRegion { pd: pd.id, iova, pages })?;
-    let public = abi::Mr {
+    let public = abi::MrHead {
         context: pd.context,
         pd: address_of(pd),
         addr: address,
