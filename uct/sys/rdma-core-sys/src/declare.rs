@@ -3,6 +3,8 @@
 
 /// A field is checked as the C member of its name, or as what follows `as`: one member, or
 /// `first..last` for a run of members that are not used.
+#[doc(hidden)]
+#[macro_export]
 macro_rules! c_types {
     ($(
         $(#[$attr:meta])*
@@ -50,6 +52,8 @@ macro_rules! c_types {
     };
 }
 
+#[doc(hidden)]
+#[macro_export]
 macro_rules! c_constants {
     ($($type:ty { $($name:ident = $value:expr,)* })*) => {
         $($(pub const $name: $type = $value;)*)*

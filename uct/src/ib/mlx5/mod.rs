@@ -1,0 +1,54 @@
+//! mlx5 adapters (ConnectX and BlueField), through DevX: commands sent straight to the firmware.
+//!
+//! [`layout`] and [`command`] are pure. [`backing`] pins memory and builds every key over it,
+//! [`issuer`] names those keys, and [`registration`] decides which a region has.
+
+mod backing;
+pub(crate) mod command;
+mod config;
+mod crew;
+mod devx;
+mod domain;
+mod export;
+pub(crate) mod history;
+mod issuer;
+pub(crate) mod layout;
+mod registration;
+
+use std::sync::Arc;
+
+use command::{AdapterCapabilities, QueryCapabilities};
+pub use config::{Binding, ChunkSize, Mlx5Config, RelaxedOrdering, UseDevx};
+use ucs::{Result, log};
+
+use super::Adapter;
+use super::verbs::Listed;
+use crate::{Config, MemoryDomain};
+
+fn open_devx(listed: &Listed, config: &Config) -> Result<Arc<dyn MemoryDomain>> {
+    let adapter = Adapter::new(devx::open_context(listed)?, &config.ib)?;
+    let devx = devx::Devx::new(&adapter.pd)?;
+    let capabilities = AdapterCapabilities::gather(|page| devx.run(&QueryCapabilities(page)))?;
+    let issuer = issuer::Issuer::new(&devx, capabilities, &config.mlx5)?;
+    Ok(Arc::new(domain::DevxDomain::new(adapter, issuer, &config.mlx5)))
+}
+
+/// The adapter's DevX domain, or `None` if plain verbs are to serve it.
+pub(super) fn open(listed: &Listed, config: &Config) -> Result<Option<Arc<dyn MemoryDomain>>> {
+    if config.mlx5.devx == UseDevx::No || !devx::is_mlx5(listed) {
+        return Ok(None);
+    }
+    match open_devx(listed, config) {
+        Ok(domain) => Ok(Some(domain)),
+        Err(why) if config.mlx5.devx == UseDevx::Yes => {
+            let why = why.context("UCX_IB_MLX5_DEVX=yes, but DevX is not usable");
+            // Other transports may hide the loss of this one.
+            log!(Error, "{}: {why}", listed.name());
+            Err(why)
+        }
+        Err(why) => {
+            log!(Diag, "{} is used through plain verbs, without DevX: {why}", listed.name());
+            Ok(None)
+        }
+    }
+}
