@@ -2,7 +2,7 @@
 
 use ucs::config::NameList;
 
-use crate::{CacheConfig, CmaConfig, CudaConfig, IbConfig, ShmConfig, TcpConfig};
+use crate::{CacheConfig, CmaConfig, CudaConfig, IbConfig, Mlx5Config, ShmConfig, TcpConfig};
 
 ucs::settings! {
     /// Which transports and devices to use, and each transport's own settings.
@@ -29,5 +29,7 @@ ucs::settings! {
         tcp: TcpConfig,
         /// InfiniBand and RoCE.
         ib: IbConfig,
+        /// mlx5 adapters.
+        mlx5: Mlx5Config,
     }
 }

@@ -46,6 +46,7 @@ pub use component::{
 pub use config::Config;
 pub use cuda::{CudaConfig, CudaDomain, DeviceAllocation, DeviceReader, DeviceWriter};
 pub use ib::IbConfig;
+pub use ib::mlx5::{Binding, ChunkSize, Mlx5Config, RelaxedOrdering, UseDevx};
 pub use interface::{
     Atomic, AtomicOp, AtomicOps, Capabilities, Endpoint, Event, Interface, Mode, Operation, Route,
     Started, Ticket, Transport, Width,
@@ -64,6 +65,11 @@ pub use tcp::{AddressFamily, TcpConfig};
 pub mod internals {
     pub mod cache {
         pub use crate::cache::monitor::Monitor;
+    }
+    pub mod mlx5 {
+        pub use crate::ib::mlx5::command::*;
+        pub use crate::ib::mlx5::history::*;
+        pub use crate::ib::mlx5::layout::*;
     }
     pub mod ring {
         pub use crate::shm::ring::*;

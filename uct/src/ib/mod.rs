@@ -8,6 +8,7 @@ mod adapter;
 mod config;
 mod domain;
 mod key;
+pub(crate) mod mlx5;
 mod verbs;
 
 use std::sync::Arc;
@@ -26,6 +27,9 @@ impl IbComponent {
     /// The best kind of domain that the adapter has. Plain verbs serve every adapter, and so are
     /// tried last.
     fn open_domain(&self, listed: &Listed) -> Result<Arc<dyn MemoryDomain>> {
+        if let Some(domain) = mlx5::open(listed, &self.0)? {
+            return Ok(domain);
+        }
         let adapter = Adapter::new(listed.open()?, &self.0.ib)?;
         Ok(Arc::new(domain::VerbsDomain(adapter)))
     }
@@ -45,6 +49,7 @@ impl Component for IbComponent {
 
     fn open(&self) -> Result<Vec<Arc<dyn MemoryDomain>>> {
         self.0.ib.validate()?;
+        self.0.mlx5.validate()?;
         let (mut domains, mut failure) = (Vec::new(), None);
         let adapters = verbs::list_adapters()?;
         for listed in adapters.iter().filter(|listed| self.is_wanted(listed)) {

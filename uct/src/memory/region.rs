@@ -61,6 +61,10 @@ pub trait Registration: Send + Sync {
         LocalKey::default()
     }
 
+    fn chunks(&self) -> usize {
+        1
+    }
+
     fn pack_revocable_key(&self, out: &mut Vec<u8>) -> Result<()> {
         self.pack_key(out);
         Ok(())
@@ -106,6 +110,11 @@ impl Region {
     #[inline]
     pub fn local_key(&self) -> LocalKey {
         self.local_key
+    }
+
+    /// In how many pieces it was registered. Its keys cover them all.
+    pub fn chunks(&self) -> usize {
+        self.registration.chunks()
     }
 
     /// Appends a key that, once the region is dropped, is unlikely ever to name another one.

@@ -6,6 +6,7 @@ use ucs::{Result, error};
 
 use crate::params::{Family, Layout, MAX_SEGMENTS, Params, Test};
 
+const DEFAULT_ITERATIONS: u64 = 1_000_000;
 const DEFAULT_WARMUP: u64 = 10_000;
 
 /// Measures latency, bandwidth and message rate between two processes.
@@ -24,9 +25,9 @@ pub(crate) struct Flags {
     /// The message's size, or its segments' sizes: 16,48,8k, or 1k:16 for 16 of 1k
     #[arg(short, value_name = "SIZES", value_parser = parse_sizes)]
     pub(crate) sizes: Option<Sizes>,
-    /// Iterations to measure
-    #[arg(short = 'n', value_name = "COUNT", default_value_t = 1_000_000)]
-    iterations: u64,
+    /// Iterations to measure [default: 1000000, or 4 for mem_reg]
+    #[arg(short = 'n', value_name = "COUNT")]
+    pub(crate) iterations: Option<u64>,
     /// Iterations before those [default: 10000, or a tenth of -n if that is less]
     #[arg(short, value_name = "COUNT")]
     warmup: Option<u64>,
@@ -59,7 +60,7 @@ pub(crate) struct Flags {
     pub(crate) transport: Option<String>,
     /// The device [default: the transport's first]
     #[arg(short, value_name = "DEVICE")]
-    device: Option<String>,
+    pub(crate) device: Option<String>,
     /// The data layout; for tag tests, the sender's and then the receiver's
     #[arg(short = 'D', value_name = "LAYOUT[,LAYOUT]", value_delimiter = ',')]
     layouts: Vec<Layout>,
@@ -126,11 +127,12 @@ impl Flags {
             [send, receive] if is_tag => (send, receive),
             _ => return Err(error!(InvalidParam, "-D takes one layout, or two for a tag test")),
         };
+        let iterations = self.iterations.unwrap_or(DEFAULT_ITERATIONS);
         Ok(Params {
             test,
             sizes: self.sizes.clone().map_or(vec![8], |sizes| sizes.0),
-            iterations: self.iterations,
-            warmup: self.warmup.unwrap_or(DEFAULT_WARMUP.min(self.iterations.div_ceil(10))),
+            iterations,
+            warmup: self.warmup.unwrap_or(DEFAULT_WARMUP.min(iterations.div_ceil(10))),
             outstanding: if self.outstanding == 0 {
                 test.default_outstanding()
             } else {

@@ -4,6 +4,7 @@ mod am;
 mod cli;
 mod control;
 mod lane;
+mod mem_reg;
 mod meter;
 mod params;
 mod pattern;
@@ -144,6 +145,10 @@ fn run_client(flags: &Flags, config: Config) -> Result<()> {
 
 fn run(flags: &Flags) -> Result<()> {
     let mut config = Config::from_env()?;
+    if flags.test == Some(params::Test::MemReg) {
+        ucs::log::set_level(config.log_level);
+        return pin(&flags.cpus).and_then(|()| mem_reg::run(flags, config.uct));
+    }
     if flags.pair || flags.serve_parent {
         config.uct.net_devices = NameList::Only(vec!["lo".into()]);
     }

@@ -35,6 +35,8 @@ pub(crate) enum Test {
     GetBw,
     /// UCT atomic add message rate
     AddMr,
+    /// UCT memory registration rates and the cost of each kind of key, with no peer
+    MemReg,
     /// UCP tag match latency
     TagLat,
     /// UCP tag match bandwidth
@@ -52,6 +54,7 @@ pub(crate) enum Family {
     Put,
     Get,
     Atomic,
+    Registration,
 }
 
 /// The name that a flag's value is typed as.
@@ -66,6 +69,7 @@ impl Test {
             Self::AmLat | Self::AmBw => Family::Am,
             Self::PutLat | Self::PutBw => Family::Put,
             Self::Get | Self::GetBw => Family::Get,
+            Self::MemReg => Family::Registration,
             Self::AddLat | Self::AddMr | Self::Fadd | Self::Swap | Self::Cswap => Family::Atomic,
         }
     }
@@ -142,6 +146,7 @@ impl Params {
             Family::Am => &[Layout::Short, Layout::Shortiov, Layout::Bcopy, Layout::Zcopy],
             Family::Put | Family::Get => &[Layout::Short, Layout::Bcopy, Layout::Zcopy],
             Family::Atomic => &[Layout::Short],
+            Family::Registration => return Err(error!(InvalidParam, "{test} takes no peer")),
         };
         let wrong = if !layouts.contains(&self.send_layout) || !layouts.contains(&self.recv_layout)
         {

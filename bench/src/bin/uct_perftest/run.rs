@@ -58,6 +58,7 @@ impl Run<'_> {
         }
         match self.params.test.family() {
             Family::Tag => tag::run(&mut self, config),
+            Family::Registration => unreachable!("the check refuses it"),
             Family::Am => am::run(&mut self, &config),
             Family::Put | Family::Get | Family::Atomic => rma::run(&mut self, &config),
         }

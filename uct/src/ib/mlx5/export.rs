@@ -72,7 +72,8 @@ pub(super) fn import(issuer: &Arc<Issuer>, exported: &[u8]) -> Result<Region> {
         why.context("cannot import the region, which may be gone or on another adapter")
     })?;
     log!(Debug, "imported key {:#x}: alias of index {index:#x} of vhca {vhca_id}", alias.value());
-    let memory = IoVec { base: std::ptr::without_provenance_mut(start as usize), len: len as usize };
+    let memory =
+        IoVec { base: std::ptr::without_provenance_mut(start as usize), len: len as usize };
     let (access, flush_key) = (Access::from_bits_truncate(access), issuer.flush_key());
     Ok(Region::new(memory, Box::new(Imported { alias, flush_key, memory, access })))
 }

@@ -4,6 +4,7 @@
 //! choose. Each new key takes the tag that has rested longest. When the tags have gone round, a
 //! new key can still equal a revoked one. It is then given up, and its index is plugged for as
 //! long as the revoked key is remembered, so that the firmware has to choose another.
+#![allow(unreachable_pub)]
 
 use std::collections::VecDeque;
 

@@ -152,8 +152,9 @@ impl Issuer {
         index: Option<u32>,
     ) -> Result<Key> {
         let domain = self.devx.domain;
-        let create =
-            |index, tag| self.devx.create(&CreateKey { domain, index, tag, rights, layout, pieces });
+        let create = |index, tag| {
+            self.devx.create(&CreateKey { domain, index, tag, rights, layout, pieces })
+        };
         match index {
             // Peers' keys can be equal only if their tags are.
             Some(index) => Ok(Key { object: create(index, 0)?, tag: 0, issuer: self.clone() }),
@@ -189,7 +190,12 @@ impl Issuer {
     }
 
     /// Makes a key that stands for a shared one. An alias answers to any tag.
-    pub(super) fn alias(self: &Arc<Self>, vhca_id: u16, index: u32, secret: [u8; 32]) -> Result<Key> {
+    pub(super) fn alias(
+        self: &Arc<Self>,
+        vhca_id: u16,
+        index: u32,
+        secret: [u8; 32],
+    ) -> Result<Key> {
         let command = CreateAlias { domain: self.devx.domain, vhca_id, index, secret };
         self.issue(|_| self.devx.create(&command))
     }

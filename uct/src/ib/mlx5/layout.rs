@@ -1,5 +1,6 @@
 //! The geometry of a registration: how it is cut into pieces, and the window and entries of a
 //! key over them. These are pure functions, and the only code that knows of chunks.
+#![allow(unreachable_pub)]
 
 use std::ops::Range;
 
@@ -77,8 +78,9 @@ impl Shape {
     }
 
     /// A key through which the byte at `address` is reached as `address + offset`. `offset` is
-    /// below 4096, and `alignment` is the size of the adapter's largest atomic.
-    pub fn layout(&self, offset: u64, alignment: u64) -> Layout {
+    /// below 4096, and `alignment` is the size of the adapter's largest atomic. There is none if
+    /// it would need more than `max_entries`.
+    pub fn layout(&self, offset: u64, alignment: u64, max_entries: usize) -> Option<Layout> {
         let stride = self.chunk.unwrap_or(MAX_STRIDE);
         let base = self.start / stride * stride;
         // The firmware counts entries as if they began at multiples of the stride, so a window
@@ -94,7 +96,8 @@ impl Shape {
         let last = self.count() - 1;
         let entry =
             |index: usize| Entry { piece: index.min(last), address: base + index as u64 * stride };
-        Layout { start: base + offset, len, stride, entries: (0..count).map(entry).collect() }
+        let entries = (count <= max_entries).then(|| (0..count).map(entry).collect())?;
+        Some(Layout { start: base + offset, len, stride, entries })
     }
 }
 

@@ -2,6 +2,7 @@
 //!
 //! A mailbox is a string of big-endian 32-bit words, and bit 0 is the top bit of its first byte.
 //! No installed header has these layouts. They agree with rdma-core, Linux or UCX.
+#![allow(unreachable_pub)]
 
 mod capabilities;
 mod keys;
