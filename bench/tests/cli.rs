@@ -145,6 +145,48 @@ fn every_uct_test_passes_verified_on_every_transport_that_has_it() {
     }
 }
 
+/// The words that select the adapter of `contrib/test-rdma`, and its `ADAPTER:PORT`.
+fn adapter() -> (String, String) {
+    let port = std::env::var("UCR_TEST_RDMA").expect("this test needs an adapter");
+    let fabric = std::env::vars().filter(|(name, _)| name.starts_with("UCX_IB_"));
+    let fabric: String = fabric.map(|(name, value)| format!(" {name}={value}")).collect();
+    (format!("UCX_NET_DEVICES={port}{fabric}"), port)
+}
+
+#[test]
+#[ignore = "needs an adapter: run contrib/test-rdma"]
+fn every_uct_test_passes_verified_over_rdma() {
+    let (settings, port) = adapter();
+    let peer = format!("{settings} --pair -x rc_verbs -d {port}");
+    for test in [
+        "am_lat -s 8",
+        "am_bw -s 100,8000 -D zcopy -H 20",
+        "put_lat -s 5001 -D bcopy",
+        "put_bw -s 100,200000 -D zcopy",
+        "get -s 5001 -D bcopy",
+        "get_bw -s 100,200000 -D zcopy",
+        "add_lat",
+        "add_mr",
+        "fadd",
+        "cswap",
+    ] {
+        let printed = succeed(PERFTEST, &format!("{peer} -t {test} --verify --json -n 20 -w 2"));
+        assert_eq!(serde_json::from_str::<Value>(&printed).unwrap()["verified"], true, "{test}");
+    }
+    assert_fails(start(PERFTEST, &format!("{peer} -t swap")).finish(), "does not support swap");
+    let listed = succeed(INFO, &format!("{settings} -d"));
+    assert!(listed.contains(&format!("rc_verbs, device: {port}\n")), "{listed}");
+    assert!(listed.contains("atomics 64    add, cswap\n"), "{listed}");
+}
+
+#[test]
+fn info_says_why_there_is_no_adapter_to_use() {
+    let listed = succeed(INFO, "-d");
+    let why = listed.lines().find_map(|line| line.strip_prefix("Not available: rc_verbs: "));
+    let causes = ["cannot load libibverbs", "this host has no", "UCX_NET_DEVICES=lo names no"];
+    assert!(causes.iter().any(|cause| why.unwrap().starts_with(cause)), "{listed}");
+}
+
 #[test]
 fn a_client_gets_the_table_and_csv_of_ucx_perftest() {
     let (first, port) = server("");

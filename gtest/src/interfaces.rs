@@ -2,10 +2,14 @@
 
 use std::sync::Arc;
 
+use ucs::sys::wait_readable;
 use ucs::{Error, Status};
-use uct::{Endpoint, Event, Interface, InterfaceParams, MemoryDomain, Started, Ticket};
+use uct::{
+    Access, Endpoint, Event, Interface, InterfaceParams, IoVec, LocalKey, MemoryDomain, Region,
+    RegisterParams, Started, Ticket,
+};
 
-use crate::{config, until};
+use crate::{DEADLINE, config, until};
 
 /// What an interface has reported.
 #[derive(Default)]
@@ -51,6 +55,11 @@ impl Seen {
         }
     }
 
+    /// Why `endpoint` closed, if it has.
+    pub fn failure(&self, endpoint: Endpoint) -> Option<&Error> {
+        self.closed.iter().find(|(closed, _)| *closed == endpoint).map(|(_, error)| error)
+    }
+
     /// Whether `ticket` has completed.
     pub fn has_completed(&self, endpoint: Endpoint, ticket: Ticket) -> bool {
         self.completed.iter().any(|&(known, through)| known == endpoint && through >= ticket)
@@ -81,6 +90,49 @@ impl Side {
     pub fn progress(&mut self) -> usize {
         self.interface.progress(|event| self.seen.record(event))
     }
+
+    /// Makes progress as a program that sleeps would, until `done`.
+    #[track_caller]
+    pub fn sleep_until(&mut self, mut done: impl FnMut(&mut Self) -> bool) {
+        until("the sleeper", || {
+            while self.progress() > 0 {}
+            done(self) || {
+                match (self.interface.arm(), self.interface.event_fd()) {
+                    (Ok(()), Some(fd)) => {
+                        assert!(wait_readable(fd, DEADLINE).unwrap(), "a wake-up was lost")
+                    }
+                    (armed, _) => assert_eq!(armed, Err(Status::Busy)),
+                }
+                false
+            }
+        });
+    }
+
+    /// Whether it is on an RDMA adapter. A connection then opens only as both sides make progress,
+    /// and zero-copy memory must be registered.
+    pub fn is_adapter(&self) -> bool {
+        self.domain.query().local_keys
+    }
+
+    /// `count`, or less of it on an adapter, which may be one in an emulated machine.
+    pub fn effort(&self, count: u32) -> u32 {
+        if self.is_adapter() { count.div_ceil(8).min(1000) } else { count }
+    }
+
+    /// Registers `memory` for this side's zero-copy operations, if the domain needs that.
+    ///
+    /// # Safety
+    /// The memory is writable, and outlives the region.
+    #[allow(unsafe_code)]
+    pub unsafe fn pin(&self, memory: IoVec) -> (Option<Region>, LocalKey) {
+        let mut params = RegisterParams::from(Access::empty());
+        params.local_write = true;
+        // SAFETY: peers get no access, and the caller vouches for the rest.
+        let region =
+            self.is_adapter().then(|| unsafe { self.domain.register(memory, params) }.unwrap());
+        let key = region.as_ref().map(Region::local_key).unwrap_or_default();
+        (region, key)
+    }
 }
 
 /// A near side with an endpoint to a far side. For `self` they are one interface.
@@ -104,7 +156,27 @@ impl Pair {
             .then(|| Side::open(settings, wakeup));
         let address = far.as_ref().unwrap_or(&near).interface.address();
         let endpoint = near.interface.connect(&address).unwrap();
-        Self { near, far, endpoint }
+        let mut pair = Self { near, far, endpoint };
+        if pair.near.is_adapter() {
+            pair.accepted();
+        }
+        pair
+    }
+
+    /// A near side that is already connected to the far side of another pair, or another process.
+    pub fn of(near: Side, endpoint: Endpoint) -> Self {
+        Self { near, far: None, endpoint }
+    }
+
+    /// Connects a new near side to this far side, and waits until that has accepted it.
+    pub fn another(&mut self, settings: &str) -> Self {
+        let (mut near, far) = (Side::open(settings, false), self.far());
+        let (endpoint, before) =
+            (near.interface.connect(&far.interface.address()).unwrap(), far.seen.accepted.len());
+        until("the connection", || {
+            near.progress() + far.progress() > 0 && far.seen.accepted.len() > before
+        });
+        Self::of(near, endpoint)
     }
 
     /// The far side.
@@ -150,16 +222,18 @@ impl Pair {
         &mut self,
         operation: impl FnMut(&mut Interface, Endpoint) -> Result<Started, Status>,
     ) -> Result<Started, Status> {
-        let (started, endpoint) = (self.start(operation)?, self.endpoint);
-        let Started::Pending(ticket) = started else { return Ok(started) };
-        let failure =
-            |seen: &Seen| seen.closed.iter().find(|c| c.0 == endpoint).map(|c| c.1.status());
+        let (started, endpoint) = (self.start(operation), self.endpoint);
+        // An adapter can find the failure of an earlier operation before this one starts.
+        let is_adapter = self.near.is_adapter();
+        let has_completed = |seen: &Seen| match started {
+            Ok(Started::Pending(ticket)) => seen.has_completed(endpoint, ticket),
+            _ => !(is_adapter && started == Err(Status::NotConnected)),
+        };
         self.until("completion", |pair| {
-            pair.near.seen.has_completed(endpoint, ticket) || failure(&pair.near.seen).is_some()
+            has_completed(&pair.near.seen) || pair.near.seen.failure(endpoint).is_some()
         });
-        failure(&self.near.seen)
-            .filter(|_| !self.near.seen.has_completed(endpoint, ticket))
-            .map_or(Ok(started), Err)
+        let failure = self.near.seen.failure(endpoint).filter(|_| !has_completed(&self.near.seen));
+        failure.map_or(started, |error| Err(error.status()))
     }
 
     /// Waits until all that was started has taken effect.

@@ -93,16 +93,37 @@ pub fn config(settings: &str) -> Config {
     config
 }
 
+/// The `ADAPTER:PORT` that `UCR_TEST_RDMA` names.
+///
+/// A test that needs one is `#[ignore]`d and has `rdma` in its name, which is how
+/// `contrib/test-rdma` finds it.
+pub fn rdma_device() -> String {
+    std::env::var("UCR_TEST_RDMA").expect("this test needs an adapter: run contrib/test-rdma")
+}
+
+/// Settings for [`config`] that select rc_verbs on that adapter, followed by `more`. They include
+/// the environment's `UCX_IB_*`, which a fabric may need, and keep the queues quick to open.
+pub fn rdma_settings(more: &str) -> String {
+    let fabric = std::env::vars().filter(|(name, _)| name.starts_with("UCX_IB_"));
+    let fabric: String = fabric.map(|(name, value)| format!("{name}={value} ")).collect();
+    let device = rdma_device();
+    format!("TLS=rc_verbs NET_DEVICES={device} RC_RX_QUEUE_LEN=64 RC_TX_CQ_LEN=1024 {fabric}{more}")
+}
+
 /// Makes a module for each variant, in which each test is called with that variant's settings.
+/// A variant's attributes go on each of its tests.
 #[macro_export]
 macro_rules! for_each_variant {
-    ([$($variant:ident: $settings:expr),* $(,)?] $tests:tt) => {
-        $($crate::for_each_variant!(@module $variant $settings, $tests);)*
+    ([$($(#[$attr:meta])* $variant:ident: $settings:expr),* $(,)?] $tests:tt) => {
+        $($crate::for_each_variant!(@module $variant $settings, [$(#[$attr])*], $tests);)*
     };
-    (@module $variant:ident $settings:expr, [$($test:ident),* $(,)?]) => {
+    (@module $variant:ident $settings:expr, $attrs:tt, [$($test:ident),* $(,)?]) => {
         mod $variant {
-            $(#[test] fn $test() { super::$test($settings) })*
+            $($crate::for_each_variant!(@test $test $settings, $attrs);)*
         }
+    };
+    (@test $test:ident $settings:expr, [$($attrs:tt)*]) => {
+        #[test] $($attrs)* fn $test() { super::$test($settings) }
     };
 }
 

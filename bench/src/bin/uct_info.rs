@@ -41,6 +41,9 @@ fn print_capabilities(out: &mut impl Write, lane: &Capabilities) -> io::Result<(
     };
     line("atomics 32", names(lane.atomics32))?;
     line("atomics 64", names(lane.atomics64))?;
+    if lane.adapter_atomics {
+        line("atomics by", "the adapter, so not atomic with a processor's".into())?;
+    }
     line(
         "one-sided",
         if lane.one_sided { "yes" } else { "no, the target must make progress" }.into(),
@@ -58,6 +61,10 @@ fn print_devices(out: &mut impl Write, found: &Discovery) -> io::Result<()> {
             (domain.allocates, "allocates"),
             (domain.registers, "registers"),
             (domain.mappable, "peers map its allocations"),
+            (domain.local_keys, "zero-copy needs registration"),
+            (domain.revocable_keys, "revocable keys"),
+            (domain.symmetric_keys, "symmetric keys"),
+            (domain.exports, "exports"),
         ];
         let abilities: Vec<_> =
             abilities.iter().filter(|(has, _)| *has).map(|(_, name)| *name).collect();
@@ -65,6 +72,9 @@ fn print_devices(out: &mut impl Write, found: &Discovery) -> io::Result<()> {
         for resource in resources {
             let device = &resource.device;
             writeln!(out, "  Transport: {}, device: {}", device.transport, device.name)?;
+            if let Some(directory) = &device.sysfs {
+                writeln!(out, "    {:<14}{}", "sysfs", directory.display())?;
+            }
             match resource.open(&InterfaceParams::default()) {
                 Ok(interface) => print_capabilities(out, interface.capabilities())?,
                 Err(why) => writeln!(out, "    {why}")?,

@@ -4,6 +4,7 @@
 mod cma;
 mod conformance;
 mod model_checks;
+mod rdma;
 mod ring;
 mod shm;
 mod tcp;

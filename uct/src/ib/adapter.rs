@@ -1,13 +1,18 @@
 //! An open adapter: what its memory domain and its transports share.
 #![allow(unsafe_code)]
 
-use std::sync::Arc;
+use std::collections::hash_map::Entry;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use rdma_core_sys::*;
+use rustc_hash::FxHashMap;
 use ucs::{Result, error, log};
 
 use super::IbConfig;
+use super::port::{Port, PortAddress};
+use super::rc::{Beacon, Rc, VerbsQueues};
 use super::verbs::{Context, MemoryRegion, ProtectionDomain};
+use crate::interface::AnyTransport;
 use crate::{
     Access, Device, DomainAttributes, Interface, InterfaceParams, IoVec, RegisterParams, Scope,
 };
@@ -19,6 +24,7 @@ pub(crate) struct Adapter {
     pub(crate) config: IbConfig,
     /// The ports that were active when it was opened.
     ports: Vec<u8>,
+    beacons: Mutex<FxHashMap<(u8, PortAddress), Arc<Beacon>>>,
 }
 
 impl Adapter {
@@ -28,7 +34,12 @@ impl Adapter {
         if ports.is_empty() {
             return Err(error!(NoDevice, "none of its ports is active"));
         }
-        Ok(Arc::new(Self { pd: ProtectionDomain::new(&context)?, config: config.clone(), ports }))
+        Ok(Arc::new(Self {
+            pd: ProtectionDomain::new(&context)?,
+            config: config.clone(),
+            ports,
+            beacons: Mutex::default(),
+        }))
     }
 
     pub(crate) fn context(&self) -> &Arc<Context> {
@@ -64,10 +75,24 @@ impl Adapter {
     pub(crate) fn open_interface(
         self: &Arc<Self>,
         device: &Device,
-        params: &InterfaceParams,
+        _params: &InterfaceParams,
     ) -> Result<Interface> {
-        let _ = params;
-        Err(error!(Unsupported, "{device} has no transport"))
+        let number = self.ports.iter().find(|&&port| self.port_name(port) == device.name);
+        let Some(&number) = number.filter(|_| device.transport == RC_VERBS) else {
+            return Err(error!(NoDevice, "{} has no such device", self.context().name()));
+        };
+        let port = Port::open(self, number)?;
+        let rc = Rc::new(self, port.clone(), VerbsQueues::new(self, &port)?)?;
+        Ok(Interface::of(device, rc.capabilities(), AnyTransport::RcVerbs(Box::new(rc))))
+    }
+
+    /// The port's beacon, which is started for its first interface.
+    pub(super) fn beacon(&self, port: &Port) -> Result<Arc<Beacon>> {
+        let mut beacons = self.beacons.lock().unwrap_or_else(PoisonError::into_inner);
+        Ok(match beacons.entry((port.number, port.address)) {
+            Entry::Occupied(running) => running.get().clone(),
+            Entry::Vacant(place) => place.insert(Arc::new(Beacon::start(&self.pd, port)?)).clone(),
+        })
     }
 
     /// The `IBV_ACCESS_*` flags that give what `params` ask and no more.

@@ -32,8 +32,9 @@ ucs::settings! {
         "RC_WIREUP_QUEUE_LEN" datagrams: u32 = "512",
         /// How long the adapter waits for an acknowledgement before it sends again.
         "RC_TIMEOUT" timeout: Duration = "1s",
-        /// How often it sends again before the connection fails, from 0 to 7.
-        "RC_RETRY_COUNT" retries: u32 = "7",
+        /// How often it sends again before the connection fails, from 0 to 7. Soft-RoCE takes 7
+        /// to mean for ever.
+        "RC_RETRY_COUNT" retries: u32 = "6",
         /// The time between probes of an idle connection. The peer's adapter answers them.
         "RC_KEEPALIVE_INTERVAL" keepalive: Duration = "5s",
         /// How long a connect waits for a process that gives no sign of life. One that only makes

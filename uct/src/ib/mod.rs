@@ -2,13 +2,16 @@
 //!
 //! Each adapter has one memory domain. Whichever kind that is, it is built on an [`Adapter`],
 //! packs [`IbKey`](key::IbKey)s, and leaves its interfaces to the adapter.
-#![allow(dead_code, unused_imports)]
 
 mod adapter;
+mod buffers;
 mod config;
+mod datagram;
 mod domain;
 mod key;
 pub(crate) mod mlx5;
+mod port;
+pub(crate) mod rc;
 mod verbs;
 
 use std::sync::Arc;
@@ -48,10 +51,11 @@ impl Component for IbComponent {
     }
 
     fn open(&self) -> Result<Vec<Arc<dyn MemoryDomain>>> {
-        self.0.ib.validate()?;
         self.0.mlx5.validate()?;
         let (mut domains, mut failure) = (Vec::new(), None);
         let adapters = verbs::list_adapters()?;
+        // Other transports may take over, so the error alone could go unseen.
+        self.0.ib.validate().inspect_err(|why| log!(Warn, "{why}"))?;
         for listed in adapters.iter().filter(|listed| self.is_wanted(listed)) {
             match self.open_domain(listed).map_err(|why| why.context(listed.name())) {
                 Ok(domain) => domains.push(domain),

@@ -16,6 +16,7 @@ pub use types::{Capabilities, Endpoint, Event, Mode, Operation, Route, Started, 
 use ucs::time::Pacer;
 use ucs::{Result, Status};
 
+use crate::ib::rc;
 use crate::{Access, Device, IoVec, RemoteKey, Segments, cma, loopback, shm, tcp};
 
 /// Built-in transports are variants, so that their data paths inline into the caller's.
@@ -26,6 +27,7 @@ pub(crate) enum AnyTransport {
     Tcp(tcp::Tcp),
     Loopback(loopback::Loopback),
     Cma(cma::Cma),
+    RcVerbs(Box<rc::Rc<rc::VerbsQueues>>),
     Other(Box<dyn Transport>),
 }
 
@@ -36,6 +38,7 @@ macro_rules! dispatch {
             AnyTransport::Tcp($transport) => $call,
             AnyTransport::Loopback($transport) => $call,
             AnyTransport::Cma($transport) => $call,
+            AnyTransport::RcVerbs($transport) => $call,
             AnyTransport::Other($transport) => $call,
         }
     };
@@ -357,6 +360,7 @@ impl Interface {
             AnyTransport::Tcp(tcp) => !tcp.busy,
             AnyTransport::Loopback(loopback) => !loopback.has_events(),
             AnyTransport::Cma(_) => true,
+            AnyTransport::RcVerbs(rc) => rc.is_idle(),
             AnyTransport::Shm(_) | AnyTransport::Other(_) => false,
         };
         !self.at_rest

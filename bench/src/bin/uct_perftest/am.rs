@@ -2,7 +2,7 @@
 
 use ucp::Config;
 use ucs::{Result, error};
-use uct::{Event, IoVec};
+use uct::{Event, IoVec, LocalKey, Segments};
 
 use crate::lane::{Lane, Sink, segments};
 use crate::meter::Figures;
@@ -48,6 +48,7 @@ struct Am<'a> {
     has_flow_control: bool,
     last_credit: u64,
     payload: Vec<IoVec>,
+    keys: Vec<LocalKey>,
 }
 
 impl Am<'_> {
@@ -82,7 +83,8 @@ impl Exchange for Am<'_> {
                 // SAFETY: the source outlives the interface, and changes only with none pending.
                 #[allow(unsafe_code)]
                 (Layout::Zcopy, _) => unsafe {
-                    interface.am_zcopy(endpoint, DATA, &source[..params.header], &self.payload)
+                    let payload = Segments::registered(&self.payload, &self.keys);
+                    interface.am_zcopy(endpoint, DATA, &source[..params.header], payload)
                 },
                 (Layout::Shortiov, _) => {
                     interface.am_bcopy(endpoint, DATA, source.len(), |frame| {
@@ -133,7 +135,8 @@ pub(crate) fn run(run: &mut Run<'_>, config: &Config) -> Result<Figures> {
         return Err(error!(ExceedsLimit, "-H is over the transport's {}", capabilities.max_header));
     }
     lane.sink.source = heap_buffer(params.size(), params.seed)?;
+    let keys = lane.register(params, |mailbox| &mut mailbox.source)?;
     let payload = segments(params, lane.sink.source[..].into(), header);
     let has_flow_control = !params.test.is_ping_pong() && run.peer.role != Role::Both;
-    run.measure(&mut Am { params, lane, has_flow_control, last_credit: 0, payload })
+    run.measure(&mut Am { params, lane, has_flow_control, last_credit: 0, payload, keys })
 }

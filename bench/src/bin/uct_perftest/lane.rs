@@ -8,8 +8,8 @@ use ucs::config::Size;
 use ucs::time::Spin;
 use ucs::{Error, Result, Status, error};
 use uct::{
-    Endpoint, Event, Interface, InterfaceParams, IoVec, MemoryDomain, Mode, Operation, Started,
-    Ticket,
+    Access, Endpoint, Event, Interface, InterfaceParams, IoVec, LocalKey, MemoryDomain, Mode,
+    Operation, Region, RegisterParams, Started, Ticket,
 };
 
 use crate::params::{Layout, Params, name_of};
@@ -25,6 +25,8 @@ pub(crate) struct Lane<S> {
     pub(crate) endpoint: Endpoint,
     pub(crate) domain: Arc<dyn MemoryDomain>,
     pending: VecDeque<Ticket>,
+    /// The zero-copy buffer, if the domain needs it registered.
+    region: Option<Region>,
     /// Declared after the interface, so that memory in it outlives what may point there.
     pub(crate) sink: S,
 }
@@ -60,8 +62,26 @@ impl<S: Sink> Lane<S> {
             endpoint,
             domain: resource.domain.clone(),
             pending: VecDeque::new(),
+            region: None,
             sink,
         })
+    }
+
+    /// The local keys of the segments of a zero-copy test in the sink's `buffer`.
+    pub(crate) fn register(
+        &mut self,
+        params: &Params,
+        buffer: fn(&mut S) -> &mut [u8],
+    ) -> Result<Vec<LocalKey>> {
+        if params.send_layout != Layout::Zcopy || !self.domain.query().local_keys {
+            return Ok(Vec::new());
+        }
+        let mut wanted = RegisterParams::from(Access::empty());
+        wanted.local_write = true;
+        // SAFETY: peers get no access, and the sink outlives the region and never moves its buffer.
+        #[allow(unsafe_code)]
+        let region = unsafe { self.domain.register(buffer(&mut self.sink).into(), wanted) }?;
+        Ok(vec![self.region.insert(region).local_key(); params.sizes.len()])
     }
 
     /// Fails unless the transport can do `operation` as `params` ask, on `len` bytes.

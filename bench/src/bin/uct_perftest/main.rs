@@ -79,6 +79,26 @@ impl Client<'_> {
     }
 }
 
+/// The settings of `--pair`: loopback, and the RDMA ports if `transport` or `UCX_TLS` asks for them
+/// by name. An adapter keeps what it sends to itself off the wire.
+fn keep_to_host(mut config: Config, transport: Option<&str>) -> Config {
+    let (mut asked, mut devices) = (config.uct.clone(), vec!["lo".to_string()]);
+    // A bad name is reported when the test runs.
+    let _ = transport.map(|transport| asked.set("TLS", transport));
+    if matches!(asked.transports, NameList::Only(_)) {
+        let found = uct::discover(&asked, &uct::components(&asked)).unwrap_or_default().resources;
+        let (ports, others): (Vec<_>, Vec<_>) =
+            found.iter().partition(|r| r.domain.query().local_keys);
+        if !ports.is_empty() && others.iter().all(|other| other.device.scope != uct::Scope::Network)
+        {
+            devices.clear();
+        }
+        devices.extend(ports.iter().map(|port| port.device.name.clone()));
+    }
+    config.uct.net_devices = NameList::Only(devices);
+    config
+}
+
 fn serve(control: &mut Control, flags: &Flags, config: &Config) -> Result<()> {
     let mut timeout = if flags.serve_parent { Duration::MAX } else { GREETING_TIMEOUT };
     loop {
@@ -94,9 +114,13 @@ fn serve(control: &mut Control, flags: &Flags, config: &Config) -> Result<()> {
             ));
         }
         print_description(&params)?;
+        let config = match flags.serve_parent {
+            true => keep_to_host(config.clone(), params.transport.as_deref()),
+            false => config.clone(),
+        };
         let peer = Peer::new(Some(control), Role::Server);
         Run { params: &params, peer, rank: flags.rank, on_tick: &mut |_| Ok(()) }
-            .execute(config.clone())?;
+            .execute(config)?;
         timeout = timeout.max(STALL_TIMEOUT);
     }
 }
@@ -149,8 +173,8 @@ fn run(flags: &Flags) -> Result<()> {
         ucs::log::set_level(config.log_level);
         return pin(&flags.cpus).and_then(|()| mem_reg::run(flags, config.uct));
     }
-    if flags.pair || flags.serve_parent {
-        config.uct.net_devices = NameList::Only(vec!["lo".into()]);
+    if flags.pair {
+        config = keep_to_host(config, flags.transport.as_deref());
     }
     if flags.server.is_some() || flags.pair || flags.loopback {
         run_client(flags, config)

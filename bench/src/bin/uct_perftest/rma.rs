@@ -7,7 +7,10 @@ use std::sync::atomic::Ordering;
 
 use ucp::Config;
 use ucs::{Result, error};
-use uct::{Access, Allocation, Atomic, AtomicOp, Event, IoVec, RemoteKey, Started, Width};
+use uct::{
+    Access, Allocation, Atomic, AtomicOp, Event, IoVec, LocalKey, RemoteKey, Segments, Started,
+    Width,
+};
 
 use crate::lane::{Lane, Sink, segments};
 use crate::meter::Figures;
@@ -47,6 +50,7 @@ struct Rma<'a> {
     size: usize,
     lane: Lane<Local>,
     segments: Vec<IoVec>,
+    keys: Vec<LocalKey>,
     key: RemoteKey,
     exposed: Allocation,
     /// A copy of the exposed payload, to check.
@@ -108,7 +112,7 @@ impl Rma<'_> {
                 bytes[self.size - 1] = number as u8;
             }
         }
-        let (key, segments) = (&self.key, &self.segments);
+        let (key, segments) = (&self.key, Segments::registered(&self.segments, &self.keys));
         let _ = self.lane.start(peer, |interface, endpoint, local| match params.send_layout {
             // SAFETY: the source outlives the interface, and changes only with none pending.
             #[allow(unsafe_code)]
@@ -126,7 +130,8 @@ impl Rma<'_> {
 
     #[inline(always)]
     fn get(&mut self, peer: &mut Peer<'_>) -> Result<()> {
-        let (params, key, segments) = (self.params, &self.key, &self.segments);
+        let (params, key, segments) =
+            (self.params, &self.key, Segments::registered(&self.segments, &self.keys));
         if params.verify {
             // Anything but what is to come.
             Pattern::new(params.seed, 1).fill(0, &mut self.lane.sink.bytes);
@@ -251,7 +256,8 @@ pub(crate) fn run(run: &mut Run<'_>, config: &Config) -> Result<Figures> {
         exposed.write(0, &lane.sink.bytes)?;
     }
     let key = lane.domain.unpack_key(&run.peer.swap(exposed.region().pack_key())?)?;
+    let keys = lane.register(params, |local| &mut local.bytes)?;
     let segments = segments(params, (&mut lane.sink.bytes[..]).into(), 0);
     let scratch = heap_buffer(if params.verify { size } else { 0 }, 0)?;
-    run.measure(&mut Rma { params, size, lane, segments, key, exposed, scratch })
+    run.measure(&mut Rma { params, size, lane, segments, keys, key, exposed, scratch })
 }

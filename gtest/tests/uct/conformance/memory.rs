@@ -8,28 +8,38 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use ucs::Status;
 use ucs::envelope::{Format, OVERHEAD};
-use uct::{Access, Allocation, Atomic, AtomicOp, IoVec, RemoteKey, Started, Width};
+use uct::{Access, Allocation, Atomic, AtomicOp, IoVec, RemoteKey, Segments, Started, Width};
 
 const ADD_ONE: Atomic = Atomic { op: AtomicOp::Add, width: Width::U64, operand: 1 };
 
-fn expose(pair: &mut Pair, len: usize, access: Access) -> (Allocation, RemoteKey) {
+pub(crate) fn expose(pair: &mut Pair, len: usize, access: Access) -> (Allocation, RemoteKey) {
     let memory = pair.far().domain.allocate(len, access).unwrap();
     let key = pair.near.domain.unpack_key(&memory.region().pack_key()).unwrap();
     (memory, key)
 }
 
-fn contents(memory: &Allocation) -> Vec<u8> {
+pub(crate) fn contents(memory: &Allocation) -> Vec<u8> {
     let mut bytes = vec![0; memory.region().memory().len];
     memory.read(0, &mut bytes).unwrap();
     bytes
 }
 
-fn put(pair: &mut Pair, key: &RemoteKey, address: u64, bytes: &[u8]) -> Result<(), Status> {
+pub(crate) fn put(
+    pair: &mut Pair,
+    key: &RemoteKey,
+    address: u64,
+    bytes: &[u8],
+) -> Result<(), Status> {
     pair.start(|interface, endpoint| interface.put(endpoint, bytes, key, address))
         .and_then(|_| pair.flush())
 }
 
-fn get(pair: &mut Pair, key: &RemoteKey, address: u64, len: usize) -> Result<Vec<u8>, Status> {
+pub(crate) fn get(
+    pair: &mut Pair,
+    key: &RemoteKey,
+    address: u64,
+    len: usize,
+) -> Result<Vec<u8>, Status> {
     let mut bytes = vec![0xee; len];
     match pair.run(|interface, endpoint| interface.get(endpoint, &mut bytes, key, address))? {
         Started::Done => Ok(bytes),
@@ -39,7 +49,12 @@ fn get(pair: &mut Pair, key: &RemoteKey, address: u64, len: usize) -> Result<Vec
     }
 }
 
-fn fetch(pair: &mut Pair, key: &RemoteKey, address: u64, atomic: Atomic) -> Result<u64, Status> {
+pub(crate) fn fetch(
+    pair: &mut Pair,
+    key: &RemoteKey,
+    address: u64,
+    atomic: Atomic,
+) -> Result<u64, Status> {
     let mut previous = 0;
     match pair.run(|interface, endpoint| {
         interface.atomic_fetch(endpoint, atomic, key, address, &mut previous)
@@ -66,7 +81,7 @@ pub(super) fn puts_and_gets_agree_with_a_model(settings: &str) {
     const SIZE: usize = 300_001;
     let len = prop_oneof![0..40usize, 0..60_000usize, 0..250_000usize];
     let offset = prop_oneof![Just(0), 0..SIZE, Just(SIZE)];
-    proptest!(gtest::cases(12), |(steps in vec((any::<bool>(), any::<bool>(), offset, len), 1..30))| {
+    proptest!(gtest::cases(Side::open(settings, false).effort(12)), |(steps in vec((any::<bool>(), any::<bool>(), offset, len), 1..30))| {
         let mut pair = Pair::new(settings);
         let ((memory, key), mut model) = (expose(&mut pair, SIZE, Access::all()), vec![0; SIZE]);
         let max_copy = pair.near.interface.capabilities().get.copy.max;
@@ -74,12 +89,16 @@ pub(super) fn puts_and_gets_agree_with_a_model(settings: &str) {
             let offset = offset.min(SIZE - len);
             let (address, zcopy) = (key.start() + offset as u64, zcopy || len > max_copy);
             let mut bytes = payload(n as u64, len);
-            let parts = thirds((&mut bytes[..]).into());
+            let whole = IoVec::from(&mut bytes[..]);
+            // SAFETY: `bytes` outlives the region, and is replaced only if that is empty.
+            let (_region, local) = unsafe { pair.near.pin(IoVec { len: if zcopy { len } else { 0 }, ..whole }) };
+            let (parts, keys) = (thirds(whole), [local; 4]);
+            let parts = Segments::registered(&parts, &keys);
             match (is_put, zcopy) {
                 // SAFETY: it runs to its end while `bytes` is left alone.
-                (true, true) => pair.run(|i, e| unsafe { i.put_zcopy(e, &parts, &key, address) }).map(drop),
+                (true, true) => pair.run(|i, e| unsafe { i.put_zcopy(e, parts, &key, address) }).map(drop),
                 // SAFETY: as above.
-                (false, true) => pair.run(|i, e| unsafe { i.get_zcopy(e, &parts, &key, address) }).map(drop),
+                (false, true) => pair.run(|i, e| unsafe { i.get_zcopy(e, parts, &key, address) }).map(drop),
                 (true, false) => pair.start(|i, e| i.put(e, &bytes, &key, address)).map(drop),
                 (false, false) => get(&mut pair, &key, address, len).map(|got| bytes = got),
             }
@@ -99,7 +118,7 @@ pub(super) fn atomics_agree_with_a_model(settings: &str) {
     let operand = || prop_oneof![0..3u64, any::<u64>(), Just(u64::MAX)];
     let steps =
         vec((0..6usize, any::<bool>(), any::<bool>(), 0..4usize, operand(), operand()), 1..80);
-    proptest!(gtest::cases(16), |(steps in steps)| {
+    proptest!(gtest::cases(Side::open(settings, false).effort(16)), |(steps in steps)| {
         let mut pair = Pair::new(settings);
         let ((memory, key), mut model) = (expose(&mut pair, 16, Access::ATOMIC), [0u8; 16]);
         if !has_atomics(&mut pair, &key) {
@@ -119,8 +138,13 @@ pub(super) fn atomics_agree_with_a_model(settings: &str) {
                 (AtomicOp::Swap, operand),
                 (AtomicOp::CompareSwap { expected }, if old == expected & mask { operand } else { old }),
             ][op];
-            model[offset..offset + len].copy_from_slice(&new.to_le_bytes()[..len]);
             let (atomic, address) = (Atomic { op, width, operand }, key.start() + offset as u64);
+            let offered = pair.near.interface.capabilities();
+            if !(if wide { offered.atomics64 } else { offered.atomics32 }).contains(op.into()) {
+                prop_assert_eq!(fetch(&mut pair, &key, address, atomic), Err(Status::Unsupported));
+                continue;
+            }
+            model[offset..offset + len].copy_from_slice(&new.to_le_bytes()[..len]);
             if fetching {
                 prop_assert_eq!(fetch(&mut pair, &key, address, atomic), Ok(old));
             } else {
@@ -134,21 +158,28 @@ pub(super) fn atomics_agree_with_a_model(settings: &str) {
 }
 
 pub(super) fn atomics_from_two_threads_lose_nothing(settings: &str) {
-    const COUNT: u64 = 100_000;
     let mut pair = Pair::new(settings);
     let (memory, key) = expose(&mut pair, 8, Access::ATOMIC);
     if !has_atomics(&mut pair, &key) {
         return;
     }
-    let word = memory.atomic_u64(0).unwrap();
-    std::thread::scope(|scope| {
-        scope.spawn(|| (0..COUNT).for_each(|_| _ = word.fetch_add(1, Ordering::Relaxed)));
-        (0..COUNT).for_each(|_| {
+    let (word, count) = (memory.atomic_u64(0).unwrap(), pair.near.effort(100_000));
+    let add_all = |pair: &mut Pair| {
+        (0..count).for_each(|_| {
             _ = pair.start(|i, e| i.atomic_post(e, ADD_ONE, &key, key.start())).unwrap()
         });
         pair.flush().unwrap();
+    };
+    // An adapter's atomics hold only against its own.
+    let rival = pair.near.interface.capabilities().adapter_atomics.then(|| pair.another(settings));
+    std::thread::scope(|scope| {
+        scope.spawn(|| match rival {
+            Some(mut rival) => add_all(&mut rival),
+            None => (0..count).for_each(|_| _ = word.fetch_add(1, Ordering::Relaxed)),
+        });
+        add_all(&mut pair);
     });
-    assert_eq!(word.load(Ordering::Relaxed), 2 * COUNT);
+    assert_eq!(word.load(Ordering::Relaxed), 2 * u64::from(count));
 }
 
 pub(super) fn registered_memory_is_reachable(settings: &str) {
@@ -170,7 +201,7 @@ pub(super) fn a_fence_orders_a_flag_after_its_data(settings: &str) {
     const LEN: usize = 4096;
     let mut pair = Pair::new(settings);
     let ((memory, key), mut far) = (expose(&mut pair, LEN + 8, Access::all()), pair.take_far());
-    for round in 1..=100u8 {
+    for round in 1..=pair.near.effort(100) as u8 {
         std::thread::scope(|scope| {
             let watcher = scope.spawn(|| {
                 until("the flag", || {

@@ -4,12 +4,12 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
 use gtest::interfaces::{Pair, Side};
-use gtest::{DEADLINE, assert_same, payload, until};
+use gtest::{assert_same, payload, until};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use ucs::Status;
 use ucs::sys::wait_readable;
-use uct::{Endpoint, Event, Interface, IoVec, Started};
+use uct::{Endpoint, Event, Interface, IoVec, Segments, Started};
 
 pub(crate) fn send(
     interface: &mut Interface,
@@ -33,7 +33,7 @@ fn with_messages(mut pair: Pair) -> Option<Pair> {
 }
 
 /// Sends numbered messages until the transport pushes back, and returns how many it took.
-fn fill(interface: &mut Interface, endpoint: Endpoint, len: usize) -> u64 {
+pub(crate) fn fill(interface: &mut Interface, endpoint: Endpoint, len: usize) -> u64 {
     let refused = (0..1_000_000).find(|&n| {
         send(interface, endpoint, 1, &payload(n, len)).map(drop) == Err(Status::NoResource)
     });
@@ -55,13 +55,17 @@ pub(super) fn messages_of_every_form_arrive_once_and_in_order(settings: &str) {
     let (max, max_zcopy) = (limits.am.copy.max, limits.am.zcopy.max);
     let len = prop_oneof![4 => 0..130usize, 2 => 0..5000usize, 1 => 0..=max, 1 => max - 9..=max];
     let steps = vec((0..3u8, any::<u8>(), len, 0..4u8), 1..120);
-    proptest!(gtest::cases(16), |(steps in steps)| {
+    proptest!(gtest::cases(pair.near.effort(16)), |(steps in steps)| {
         let mut pair = Pair::new(settings);
         let message = |(n, &(form, _, len, _)): (usize, &(u8, u8, usize, u8))| {
             payload(n as u64, if form == 2 && max_zcopy > 0 { (len * 16).min(max_zcopy) } else { len })
         };
-        let sent: Vec<_> = steps.iter().enumerate().map(message).collect();
-        for (bytes, &(form, id, _, pause)) in sent.iter().zip(&steps) {
+        let mut sent: Vec<_> = steps.iter().enumerate().map(message).collect();
+        let mut regions = Vec::new();
+        for (bytes, &(form, id, _, pause)) in sent.iter_mut().zip(&steps) {
+            // SAFETY: `sent` outlives `regions`.
+            let (region, key) = unsafe { pair.near.pin((&mut bytes[..]).into()) };
+            regions.push(region);
             let started = pair.start(|interface, endpoint| match (form, bytes.split_first_chunk()) {
                 (0, Some((header, rest))) => interface.am_short(endpoint, id, u64::from_le_bytes(*header), rest),
                 (2, _) if max_zcopy > 0 => {
@@ -69,7 +73,7 @@ pub(super) fn messages_of_every_form_arrive_once_and_in_order(settings: &str) {
                     let (first, second) = rest.split_at(rest.len() / 3);
                     let parts = [first.into(), first[..0].into(), second.into()];
                     // SAFETY: `sent` lives until after the flush below.
-                    unsafe { interface.am_zcopy(endpoint, id, header, &parts) }
+                    unsafe { interface.am_zcopy(endpoint, id, header, Segments::registered(&parts, &[key; 3])) }
                 }
                 _ => send(interface, endpoint, id, bytes),
             });
@@ -120,6 +124,7 @@ pub(super) fn sizes_past_the_limits_are_refused(settings: &str) {
 pub(super) fn back_pressure_refuses_without_loss_and_then_says_writable(settings: &str) {
     for len in [24, 3000, 30_000] {
         let Some(mut pair) = with_messages(Pair::new(settings)) else { return };
+        let len = len.min(pair.near.interface.capabilities().am.copy.max);
         let (endpoint, count) = (pair.endpoint, fill(&mut pair.near.interface, pair.endpoint, len));
         assert!(count > 0, "a peer that makes no progress must still be sent something");
         pair.until("Writable", |pair| pair.near.seen.writable.contains(&endpoint));
@@ -165,9 +170,15 @@ pub(super) fn a_packer_may_send_less_or_panic(settings: &str) {
 
 pub(super) fn completed_sends_arrive_before_closed(settings: &str) {
     let Some(mut pair) = with_messages(Pair::new(settings)) else { return };
-    let (interface, endpoint) = (&mut pair.near.interface, pair.endpoint);
-    (0..20).for_each(|n| _ = send(interface, endpoint, 1, &payload(n, 100)).unwrap());
-    assert_eq!(interface.flush(endpoint), Ok(Started::Done));
+    let (is_adapter, interface, endpoint) =
+        (pair.near.is_adapter(), &mut pair.near.interface, pair.endpoint);
+    let started: Vec<_> =
+        (0..20).map(|n| send(interface, endpoint, 1, &payload(n, 100)).unwrap()).collect();
+    if is_adapter {
+        assert_eq!(started, [Started::Done; 20]);
+    } else {
+        assert_eq!(interface.flush(endpoint), Ok(Started::Done));
+    }
     interface.close(endpoint);
     assert_eq!(send(interface, endpoint, 1, &[]), Err(Status::NotConnected));
     pair.until("Closed", |pair| !pair.far().seen.closed.is_empty());
@@ -189,17 +200,34 @@ pub(super) fn a_dropped_interface_closes_its_peers(settings: &str) {
             Status::Unreachable
         );
     };
+    let _domain = far.is_adapter().then(|| far.domain.clone());
     drop(far);
     if pair.near.interface.capabilities().am.copy.max > 0 {
         pair.until("Closed", |pair| !pair.near.seen.closed.is_empty());
         assert_eq!(pair.near.seen.closed[0].1.status(), Status::ConnectionReset);
     }
-    assert_eq!(pair.near.interface.connect(&address).unwrap_err().status(), Status::Unreachable);
+    let again = pair.near.interface.connect(&address);
+    if pair.near.is_adapter() {
+        // It has to ask, and the domain answers.
+        pair.endpoint = again.unwrap();
+        assert_eq!(pair.run(|i, e| send(i, e, 1, &[])), Err(Status::ConnectionReset));
+    } else {
+        assert_eq!(again.unwrap_err().status(), Status::Unreachable);
+    }
+}
+
+/// An interface with an endpoint to itself, which can be used at once.
+fn connected_to_itself(settings: &str) -> (Side, Endpoint) {
+    let mut side = Side::open(settings, false);
+    let endpoint = side.interface.connect(&side.interface.address()).unwrap();
+    if side.is_adapter() {
+        until("the connection", || side.progress() > 0 && !side.seen.accepted.is_empty());
+    }
+    (side, endpoint)
 }
 
 pub(super) fn an_interface_reaches_itself(settings: &str) {
-    let mut side = Side::open(settings, false);
-    let endpoint = side.interface.connect(&side.interface.address()).unwrap();
+    let (mut side, endpoint) = connected_to_itself(settings);
     assert_eq!(side.interface.check(endpoint), Ok(()));
     if send(&mut side.interface, endpoint, 1, &payload(0, 50)) != Err(Status::Unsupported) {
         until("the message", || side.progress() > 0 && !side.seen.messages.is_empty());
@@ -213,7 +241,8 @@ pub(super) fn both_sides_may_connect_at_once(settings: &str) {
         return an_interface_reaches_itself(settings);
     }
     // Each step is a side, and whether it sends or makes progress.
-    proptest!(gtest::cases(48), |(steps in vec((0..2usize, 0..3u8), 0..80), len in 8..20_000usize)| {
+    let len = 8..pair.near.interface.capabilities().am.copy.max.min(20_000);
+    proptest!(gtest::cases(pair.near.effort(48)), |(steps in vec((0..2usize, 0..3u8), 0..80), len in len)| {
         let mut sides = [Side::open(settings, false), Side::open(settings, false)];
         let addresses = [1, 0].map(|side| sides[side].interface.address());
         let (mut endpoints, mut sent) = ([None; 2], [0; 2]);
@@ -240,63 +269,55 @@ pub(super) fn both_sides_may_connect_at_once(settings: &str) {
 
 pub(super) fn a_round_ends_under_a_flood(settings: &str) {
     let Some(_) = with_messages(Pair::new(settings)) else { return };
-    let mut side = Side::open(settings, false);
-    let endpoint = side.interface.connect(&side.interface.address()).unwrap();
+    let (mut side, endpoint) = connected_to_itself(settings);
     send(&mut side.interface, endpoint, 1, &[]).map(drop).unwrap();
     until("the first message", || side.progress() > 0 && !side.seen.messages.is_empty());
-    send(&mut side.interface, endpoint, 1, &[]).map(drop).unwrap();
     // Every message causes two more.
-    let mut count = 0;
+    let (mut count, total) = (0, side.effort(30_000));
     until("the flood", || {
+        // Back-pressure may have refused them all.
+        let _ = send(&mut side.interface, endpoint, 1, &[]);
         side.interface.service(std::time::Instant::now());
         let before = count;
         while let Some(event) = side.interface.poll() {
             if matches!(event, Event::Message { .. }) {
                 count += 1;
-                assert!(count - before < 10_000, "the round does not end");
+                assert!(count - before < total / 3, "the round does not end");
                 (0..2).for_each(|_| _ = send(&mut side.interface, endpoint, 1, &[]));
             }
         }
-        count > 30_000
-    });
-}
-
-/// Makes progress as a program that sleeps would, until `done`.
-fn sleep_until(side: &mut Side, mut done: impl FnMut(&mut Side) -> bool) {
-    until("the sleeper", || {
-        while side.progress() > 0 {}
-        done(side) || {
-            match (side.interface.arm(), side.interface.event_fd()) {
-                (Ok(()), Some(fd)) => {
-                    assert!(wait_readable(fd, DEADLINE).unwrap(), "a wake-up was lost")
-                }
-                (armed, _) => assert_eq!(armed, Err(Status::Busy)),
-            }
-            false
-        }
+        count > total
     });
 }
 
 pub(super) fn an_armed_interface_is_woken_by_a_message(settings: &str) {
-    const ROUNDS: u64 = 1000;
     let Some(mut pair) = with_messages(Pair::open(settings, true)) else { return };
     let (accepted, endpoint) = (pair.accepted(), pair.endpoint);
+    let rounds = u64::from(pair.near.effort(1000));
     let Some(mut far) = pair.take_far() else {
         assert_eq!(pair.near.interface.arm(), Ok(()));
         send(&mut pair.near.interface, endpoint, 1, &[]).map(drop).unwrap();
         return assert_eq!(pair.near.interface.arm(), Err(Status::Busy));
     };
-    until("quiet", || far.progress() == 0 && far.interface.arm().is_ok());
-    let idle = wait_readable(far.interface.event_fd().unwrap(), Duration::from_millis(20));
-    assert!(!idle.unwrap(), "an idle interface would keep its caller spinning");
+    until("quiet", || {
+        far.progress() == 0 && far.interface.arm().is_ok() && {
+            let idle = wait_readable(far.interface.event_fd().unwrap(), Duration::from_millis(20));
+            // The timer of an adapter's handshake runs once more.
+            assert!(
+                idle == Ok(false) || far.is_adapter(),
+                "an idle interface would keep its caller spinning"
+            );
+            idle == Ok(false)
+        }
+    });
 
     let play = |side: &mut Side, endpoint, behind: u64| {
-        for n in 0..ROUNDS {
-            sleep_until(side, |side| side.seen.messages.len() as u64 >= n + behind);
+        for n in 0..rounds {
+            side.sleep_until(|side| side.seen.messages.len() as u64 >= n + behind);
             send(&mut side.interface, endpoint, 1, &payload(n, 8)).map(drop).unwrap();
         }
-        sleep_until(side, |side| side.seen.messages.len() as u64 == ROUNDS);
-        assert_numbered(side, ROUNDS, 8);
+        side.sleep_until(|side| side.seen.messages.len() as u64 == rounds);
+        assert_numbered(side, rounds, 8);
     };
     std::thread::scope(|scope| {
         scope.spawn(|| play(&mut far, accepted, 1));
@@ -305,21 +326,20 @@ pub(super) fn an_armed_interface_is_woken_by_a_message(settings: &str) {
 }
 
 pub(super) fn an_armed_sender_is_woken_by_room(settings: &str) {
-    const COUNT: u64 = 3000;
-    const LEN: usize = 9000;
     let Some(mut pair) = with_messages(Pair::open(settings, true)) else { return };
     let endpoint = pair.endpoint;
-    let mut sent = fill(&mut pair.near.interface, endpoint, LEN);
+    let len = pair.near.interface.capabilities().am.copy.max.min(9000);
+    let mut sent = fill(&mut pair.near.interface, endpoint, len);
     let Some(mut far) = pair.take_far() else {
         return assert_eq!(pair.near.interface.arm(), Err(Status::Busy));
     };
-    let total = sent + COUNT;
+    let total = sent + u64::from(pair.near.effort(3000));
     std::thread::scope(|scope| {
-        scope.spawn(|| sleep_until(&mut far, |far| far.seen.messages.len() as u64 == total));
+        scope.spawn(|| far.sleep_until(|far| far.seen.messages.len() as u64 == total));
         let mut last = Started::Done;
-        sleep_until(&mut pair.near, |near| {
+        pair.near.sleep_until(|near| {
             while sent < total
-                && let Ok(started) = send(&mut near.interface, endpoint, 1, &payload(sent, LEN))
+                && let Ok(started) = send(&mut near.interface, endpoint, 1, &payload(sent, len))
             {
                 (sent, last) = (sent + 1, started);
             }
@@ -327,7 +347,7 @@ pub(super) fn an_armed_sender_is_woken_by_room(settings: &str) {
                 && !matches!(last, Started::Pending(ticket) if !near.seen.has_completed(endpoint, ticket))
         });
     });
-    assert_numbered(&far, total, LEN);
+    assert_numbered(&far, total, len);
 }
 
 pub(super) fn a_damaged_address_is_refused(settings: &str) {

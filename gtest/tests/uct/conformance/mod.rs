@@ -5,8 +5,9 @@ mod memory;
 mod messages;
 
 use memory::*;
-pub(crate) use messages::send;
+pub(crate) use memory::{contents, expose, fetch, get, put};
 use messages::*;
+pub(crate) use messages::{fill, send};
 
 gtest::for_each_variant! {
     [
@@ -17,6 +18,9 @@ gtest::for_each_variant! {
         tcp: "TLS=tcp",
         tcp_ipv6: "TLS=tcp TCP_AF_PRIO=inet6",
         tcp_small_buffers_no_gather: "TLS=tcp TCP_GATHER=n TCP_SNDBUF=64k",
+        // A keepalive would hide a lost wake-up.
+        #[ignore = "needs an adapter: run contrib/test-rdma"]
+        rdma: &gtest::rdma_settings("RC_KEEPALIVE_INTERVAL=inf"),
     ]
     [
         messages_of_every_form_arrive_once_and_in_order,
