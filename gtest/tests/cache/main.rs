@@ -4,4 +4,5 @@
 
 mod domain;
 mod policy;
+mod rdma;
 mod unmapping;
