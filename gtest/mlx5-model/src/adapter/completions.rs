@@ -95,6 +95,13 @@ fn distance(from: u32, to: u32) -> u32 {
     to.wrapping_sub(from) & 0xff_ffff
 }
 
+impl Cursors {
+    fn has_beyond(&self, index: u32, solicited_only: bool) -> bool {
+        let newest = if solicited_only { self.solicited } else { self.produced };
+        (1..=distance(index, self.produced).min(1 << 22)).contains(&distance(index, newest))
+    }
+}
+
 impl Completion {
     fn verbs_slot(&self, roce: bool) -> [u8; 128] {
         let mut bytes = [0; 128];
@@ -178,10 +185,20 @@ impl Adapter {
         Ok(id)
     }
 
-    /// Only a later completion raises the event, which is all that verbs promises.
-    pub(super) fn arm(&mut self, cq: Id, solicited_only: bool) {
-        let armed = &mut self.cqs.get_mut(&cq).expect("a live queue").cursors.armed;
-        *armed = Some(solicited_only && armed.unwrap_or(true));
+    /// Verbs promises an event only for a later completion. An mlx5 adapter also raises one for
+    /// those that have not been polled, and stock UCX relies on that.
+    pub(super) fn arm(&mut self, id: Id, solicited_only: bool) {
+        let context = self.context_of(id);
+        let (pid, strict) = (context.pid, context.settings.strict_arming);
+        let cq = self.cqs.get_mut(&id).expect("a live queue");
+        let solicited_only = solicited_only && cq.cursors.armed.take().unwrap_or(true);
+        let consumed = cq.consumer.and_then(|record| dma::read_record(pid, record).ok());
+        if !strict && consumed.is_some_and(|index| cq.cursors.has_beyond(index, solicited_only)) {
+            cq.cursors.armed = None;
+            self.raise(id, Event::Completion);
+        } else {
+            cq.cursors.armed = Some(solicited_only);
+        }
     }
 
     /// Answers the request in a DevX queue's arm word, if the queue has entries beyond its index.
@@ -189,8 +206,7 @@ impl Adapter {
     pub(super) fn check_arm_word(&mut self, id: Id, word: u32) {
         let cq = self.cqs.get_mut(&id).expect("a live queue");
         let (cursors, sequence) = (&mut cq.cursors, word >> 28 & 3);
-        let newest = if word >> 24 & 1 == 1 { cursors.solicited } else { cursors.produced };
-        if cursors.answered != Some(sequence) && (1..1 << 23).contains(&distance(word, newest)) {
+        if cursors.answered != Some(sequence) && cursors.has_beyond(word, word >> 24 & 1 == 1) {
             cursors.answered = Some(sequence);
             self.raise(id, Event::Completion);
         }

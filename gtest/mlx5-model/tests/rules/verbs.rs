@@ -148,7 +148,7 @@ fn a_completion_queue_can_overrun() {
 
 #[test]
 fn arming_gives_one_event_for_a_later_completion() {
-    let device = Device::open("");
+    let device = Device::open("strict_arming=y");
     let channel = ibv_create_comp_channel(device.context).unwrap();
     let (near, far) = (Queue::reliable(&device), Queue::new(&device, false, None, Some(&channel)));
     near.connect(&far);
@@ -173,6 +173,19 @@ fn arming_gives_one_event_for_a_later_completion() {
     assert!(wakes(2));
     assert_eq!((ibv_destroy_qp(far.qp), ibv_destroy_cq(far.cq)), (0, 0));
     assert!(!readable(channel.fd), "an event that nobody took goes with its queue");
+}
+
+#[test]
+fn arming_behind_a_completion_gives_an_event_unless_it_is_strict() {
+    for (settings, expected) in [("", true), ("strict_arming=y", false)] {
+        let device = Device::open(settings);
+        let channel = ibv_create_comp_channel(device.context).unwrap();
+        let (queue, buffer) = (Queue::new(&device, false, None, Some(&channel)), device.buffer(8));
+        queue.connect(&queue);
+        queue.post(&request(WRITE, &buffer, buffer.addr, buffer.lkey));
+        assert_eq!(work::req_notify_cq(&queue.cq, 0), 0);
+        assert_eq!(readable(channel.fd), expected);
+    }
 }
 
 /// Sends 3 bytes, and gives the flags and the bytes of what arrives.
