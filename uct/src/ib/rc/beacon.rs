@@ -63,6 +63,20 @@ impl Shared {
     }
 }
 
+/// A thread that `spawn` starts takes none of the application's signals.
+#[allow(unsafe_code)]
+fn without_signals<T>(spawn: impl FnOnce() -> T) -> T {
+    // SAFETY: all zeroes is a signal set, and each call is given whole ones.
+    unsafe {
+        let (mut all, mut before) = (std::mem::zeroed(), std::mem::zeroed());
+        libc::sigfillset(&mut all);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
+        let spawned = spawn();
+        libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
+        spawned
+    }
+}
+
 impl Beacon {
     pub(crate) fn start(pd: &Arc<ProtectionDomain>, port: &Port) -> Result<Self> {
         let socket = Datagrams::new(pd, port, BACKLOG)?;
@@ -74,7 +88,8 @@ impl Beacon {
                 log!(Warn, "peers that connect may take this process for dead: {why}");
             }
         };
-        let thread = std::thread::Builder::new().name("ucr-beacon".into()).spawn(serve);
+        let thread =
+            without_signals(|| std::thread::Builder::new().name("ucr-beacon".into()).spawn(serve));
         let thread = Some(thread.doing("starting a thread")?);
         Ok(Self { number, shared, thread, process: std::process::id() })
     }

@@ -52,6 +52,10 @@ impl<Q: Queues> Rc<Q> {
         };
         connection.state = State::Ending;
         let has_failed = connection.failure.is_some();
+        if has_failed {
+            // A peer that has stopped answering may have said why.
+            self.read_datagrams();
+        }
         self.drain(key);
         let Some(connection) = self.connections.get_mut(key) else { return };
         connection.pair = None;
@@ -143,6 +147,8 @@ impl<Q: Queues> Rc<Q> {
             self.connections.get(key).into_iter().for_each(warn_of_loss);
             self.finish(key);
         }
+        // The caller may make no more progress, or exit.
+        self.wireup.await_sends();
     }
 }
 

@@ -91,6 +91,13 @@ impl Wireup {
         }
     }
 
+    /// Waits until the adapter has sent every datagram.
+    pub(super) fn await_sends(&mut self) {
+        if let Err(why) = self.socket.await_sends(0) {
+            log!(Diag, "peers may not hear of a close: {why}");
+        }
+    }
+
     fn reply(&mut self, to: &Datagram, kind: u8) {
         self.send(&to.from, &to.reply(kind, self.address));
     }
@@ -143,9 +150,7 @@ impl Wireup {
 impl Drop for Wireup {
     fn drop(&mut self) {
         self.beacon.withdraw(self.address.token);
-        if let Err(why) = self.socket.await_sends(0) {
-            log!(Diag, "peers may not hear that an interface has closed: {why}");
-        }
+        self.await_sends();
     }
 }
 
@@ -299,6 +304,7 @@ impl<Q: Queues> Rc<Q> {
                 if let Some((key, connection)) = named {
                     let broke = datagram.kind == kind::ABORT;
                     connection.is_told = true;
+                    connection.failure.take_if(|error| error.status() == Status::EndpointTimeout);
                     connection.note_failure(match broke {
                         true => error!(ConnectionReset, "the connection broke at the peer's end"),
                         false => error!(ConnectionReset, "the peer closed the connection"),
