@@ -9,7 +9,7 @@ use std::io;
 use std::os::unix::ffi::OsStringExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, ExitCode};
+use std::process::{Child, Command, ExitCode, Stdio};
 
 use mlx5_model::ADAPTER_VARIABLE;
 use mlx5_model::adapter::Server;
@@ -17,7 +17,11 @@ use rustix::process::{self, Pid, Resource, Rlimit, Signal, WaitOptions};
 
 const LIBRARIES: [&str; 2] = ["libibverbs.so.1", "libmlx5.so.1"];
 
-struct TemporaryDirectory(PathBuf);
+/// A shell removes it when its input closes, so it goes even if this program is killed.
+struct TemporaryDirectory {
+    path: PathBuf,
+    remover: Child,
+}
 
 impl TemporaryDirectory {
     fn new() -> io::Result<Self> {
@@ -34,13 +38,18 @@ impl TemporaryDirectory {
             return Err(io::Error::last_os_error());
         }
         template.pop();
-        Ok(Self(OsString::from_vec(template).into()))
+        let path = PathBuf::from(OsString::from_vec(template));
+        let mut shell = Command::new("/bin/sh");
+        shell.args(["-c", r#"read -r _; command -p rm -rf "$0""#]).arg(&path).process_group(0);
+        let remover =
+            shell.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
+        Ok(Self { path, remover })
     }
 }
 
 impl Drop for TemporaryDirectory {
     fn drop(&mut self) {
-        std::fs::remove_dir_all(&self.0).ok();
+        self.remover.wait().ok();
     }
 }
 
@@ -96,14 +105,14 @@ fn supervise(child: Pid, signals: &libc::sigset_t) -> io::Result<u8> {
 fn run(program: &OsString, arguments: &[OsString]) -> io::Result<u8> {
     let (signals, before) = block_signals();
     let directory = TemporaryDirectory::new()?;
-    let server = Server::new(&directory.0)?;
+    let server = Server::new(&directory.path)?;
     process::set_child_subreaper(Some(process::getpid()))?;
 
     let mut command = Command::new(program);
     command
         .args(arguments)
-        .env(ADAPTER_VARIABLE, &directory.0)
-        .env("LD_PRELOAD", preload(&directory.0)?);
+        .env(ADAPTER_VARIABLE, &directory.path)
+        .env("LD_PRELOAD", preload(&directory.path)?);
     // SAFETY: the closure only makes system calls.
     unsafe {
         command.pre_exec(move || {

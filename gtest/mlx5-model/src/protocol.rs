@@ -26,7 +26,9 @@ pub(crate) enum Request {
     },
     Close,
     AllocPd,
-    AllocUar,
+    AllocUar {
+        page: u64,
+    },
     CreateAh {
         pd: Id,
         path: Path,

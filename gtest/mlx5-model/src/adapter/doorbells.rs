@@ -9,6 +9,9 @@ use crate::protocol::{Id, QpState};
 /// What the adapter leaves in an arm word, since a first request can be all zeros.
 const NEVER_ARMED: u32 = u32::MAX;
 
+/// Successive posts alternate between two registers of this size.
+const REGISTER: usize = 256;
+
 pub(super) struct Record {
     address: u64,
     value: u32,
@@ -19,6 +22,10 @@ pub(super) struct SendRing {
     pub log_size: u8,
     /// How many blocks have been decoded.
     pub fetched: u16,
+    /// The address of its UAR page.
+    pub uar: u64,
+    /// For the log, the blocks of the last entry.
+    pub newest: Vec<u8>,
 }
 
 impl Adapter {
@@ -78,6 +85,29 @@ impl Adapter {
         !changes.is_empty()
     }
 
+    /// Logs how much of each queue's newest entry is in a register of its UAR page. This is exact
+    /// only while the client is not posting, so it is done when a test asks.
+    pub(super) fn log_registers(&mut self, context: Id) {
+        let pid = self.contexts[&context].pid;
+        let queues = self.watched.get(&context).into_iter().flat_map(|records| records.keys());
+        for id in queues.copied().collect::<Vec<_>>() {
+            let Some(ring) = self.qps.get_mut(&id).and_then(|qp| qp.ring.as_mut()) else {
+                continue;
+            };
+            let (entry, mut registers) = (std::mem::take(&mut ring.newest), [0; 2 * REGISTER]);
+            if entry.is_empty() || dma::read(pid, ring.uar + 0x800, &mut registers).is_err() {
+                continue;
+            }
+            let held = |register: &[u8]| match register {
+                _ if register.starts_with(&entry) => entry.len() as u64,
+                _ => 8 * u64::from(register.starts_with(&entry[..8])),
+            };
+            let line = Line::new("DOORBELL").field("qpn", id).field("entry", entry.len() as u64);
+            let (even, odd) = registers.split_at(REGISTER);
+            self.log(context, || line.field("even", held(even)).field("odd", held(odd)));
+        }
+    }
+
     /// Decodes the entries that the record has newly announced.
     fn fetch(&mut self, context: Id, id: Id, announced: u16) {
         let (pid, logging) = (self.contexts[&context].pid, self.contexts[&context].log.is_some());
@@ -103,7 +133,11 @@ impl Adapter {
             let mut line = if logging { Line::new("WQE") } else { Line::default() };
             let (work, used) = entries::decode(rest, id, index, &mut line);
             self.log(context, || line);
-            self.qp(id).pending.push_back(work);
+            let qp = self.qp(id);
+            qp.pending.push_back(work);
+            if logging {
+                qp.ring.as_mut().expect("a DevX queue pair").newest = rest[..64 * used].to_vec();
+            }
             index = index.wrapping_add(used as u16);
             rest = &rest[64 * used..];
         }

@@ -90,6 +90,7 @@ struct Adapter {
     contexts: HashMap<Id, Context>,
     objects: HashMap<Id, Object>,
     umems: HashMap<Id, (Extent, u32)>,
+    uar_pages: HashMap<Id, u64>,
     keys: keys::Keys,
     channels: HashMap<Id, events::Channel>,
     subscriptions: HashMap<Id, Vec<events::Subscription>>,
@@ -219,6 +220,7 @@ impl Adapter {
         self.forget_events(id);
         let context = self.objects.remove(&id).expect("a live object").context;
         self.umems.remove(&id);
+        self.uar_pages.remove(&id);
         self.keys.remove(id);
         self.channels.remove(&id);
         self.cqs.remove(&id);
@@ -296,10 +298,12 @@ impl Adapter {
                 named("ALLOC_PD");
                 self.add(context, Kind::Pd, Vec::new())
             }
-            Request::AllocUar => {
+            Request::AllocUar { page } => {
                 named("ALLOC_UAR");
                 self.require_devx(context)?;
-                self.add(context, Kind::Uar, Vec::new())
+                let id = self.add(context, Kind::Uar, Vec::new());
+                self.uar_pages.insert(id, page);
+                id
             }
             Request::CreateAh { pd, path } => {
                 named("CREATE_AH");
@@ -375,6 +379,7 @@ impl Adapter {
                 self.post_send(self.find(context, Kind::Qp, qp)?, work)?
             }
             Request::Hold { held } => {
+                self.log_registers(context);
                 self.contexts.get_mut(&context).expect("an open context").held = held;
             }
             Request::Break => self.break_connections(context),

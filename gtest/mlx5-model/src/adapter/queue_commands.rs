@@ -209,7 +209,7 @@ impl Adapter {
         let fields = CreateQp::decode(first(input, MAILBOX)?, line);
         firmware_requires(fields.st == 0 && fields.no_sq == 0, "only RC with a send queue")?;
         firmware_requires(fields.log_sq_size <= LOG_MAX_SEND_BLOCKS, "too many blocks")?;
-        self.find(context, Kind::Uar, fields.uar_page)?;
+        let uar = self.uar_pages[&self.find(context, Kind::Uar, fields.uar_page)?];
         let shared_queue = match fields.rq_type {
             1 => Some(self.find(context, Kind::Rmp, fields.srqn_rmpn_xrqn)?),
             3 => None,
@@ -235,7 +235,13 @@ impl Adapter {
             qp.scatter = scatter;
         }
         qp.user_index = fields.user_index as u32;
-        qp.ring = Some(SendRing { address, log_size: fields.log_sq_size as u8, fetched: 0 });
+        qp.ring = Some(SendRing {
+            address,
+            log_size: fields.log_sq_size as u8,
+            fetched: 0,
+            uar,
+            newest: Vec::new(),
+        });
         let id = self.add_qp(context, qp, uses)?;
         self.watch(context, id, record + 4);
         Ok(id)

@@ -28,7 +28,7 @@ pub struct UarHead {
     pub comp_mask: u64,
 }
 
-/// Plain memory. The adapter does not look at it.
+/// Plain memory, which the adapter reads only for the log.
 pub struct UarPage(#[expect(dead_code)] DeviceMemory);
 
 /// The start of `struct mlx5dv_context`.
@@ -199,7 +199,7 @@ pub extern "C" fn mlx5dv_devx_alloc_uar(context: &Context, flags: u32) -> Option
         require(flags != BLUEFLAME || context.link.scope.settings.blueflame, libc::EOPNOTSUPP)?;
         require([BLUEFLAME, 1, 1 << 31].contains(&flags), libc::EOPNOTSUPP)?;
         let page = DeviceMemory::new(4096)?;
-        let id = context.link.call("ALLOC_UAR", Request::AllocUar)?.id;
+        let id = context.link.call("ALLOC_UAR", Request::AllocUar { page: page.address })?.id;
         let (reg_addr, base_addr) = (page.address + 0x800, page.address);
         let public = UarHead { reg_addr, base_addr, page_id: id, mmap_off: 0, comp_mask: 0 };
         Ok(Object::new(&context.link, Kind::Uar, id, public, UarPage(page)))

@@ -1,6 +1,7 @@
 //! Pinning pages. Registering a buffer with io_uring takes the same long-term pin as `ibv_reg_mr`,
 //! at the same cost and against the same limit.
 
+use std::cell::Cell;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::sync::{Arc, Mutex};
 
@@ -96,13 +97,19 @@ impl Pinner {
     }
 
     fn pin_piece(&self, address: u64, length: u64) -> Option<(Arc<Ring>, u32)> {
+        thread_local! {
+            /// Each thread keeps to one ring if it can, so that releases do not contend either.
+            static PREFERRED: Cell<usize> = const { Cell::new(0) };
+        }
         loop {
             let rings = lock(&self.0).clone();
-            for ring in &rings {
+            for index in (0..rings.len()).map(|step| (PREFERRED.get() + step) % rings.len()) {
+                let ring = &rings[index];
                 if let Ok(mut free) = ring.free_slots.try_lock()
                     && let Some(slot) = free.pop()
                 {
                     if ring.set(slot, address, length) {
+                        PREFERRED.set(index);
                         return Some((ring.clone(), slot));
                     }
                     free.push(slot);
