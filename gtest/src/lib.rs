@@ -101,13 +101,17 @@ pub fn rdma_device() -> String {
     std::env::var("UCR_TEST_RDMA").expect("this test needs an adapter: run contrib/test-rdma")
 }
 
-/// Settings for [`config`] that select rc_verbs on that adapter, followed by `more`. They include
-/// the environment's `UCX_IB_*`, which a fabric may need, and keep the queues quick to open.
+/// Settings for [`config`] that select rc_verbs, or `UCR_TEST_TRANSPORT`, on that adapter, followed
+/// by `more`. They include the environment's `UCX_IB_*`, which a fabric may need, and keep the
+/// queues quick to open.
 pub fn rdma_settings(more: &str) -> String {
     let fabric = std::env::vars().filter(|(name, _)| name.starts_with("UCX_IB_"));
     let fabric: String = fabric.map(|(name, value)| format!("{name}={value} ")).collect();
     let device = rdma_device();
-    format!("TLS=rc_verbs NET_DEVICES={device} RC_RX_QUEUE_LEN=64 RC_TX_CQ_LEN=1024 {fabric}{more}")
+    let transport = std::env::var("UCR_TEST_TRANSPORT").unwrap_or("rc_verbs".into());
+    format!(
+        "TLS={transport} NET_DEVICES={device} RC_RX_QUEUE_LEN=64 RC_TX_CQ_LEN=1024 {fabric}{more}"
+    )
 }
 
 /// Makes a module for each variant, in which each test is called with that variant's settings.

@@ -11,6 +11,7 @@ ucs::settings! {
         /// and cma; `mm`, `posix` and `sysv` for shm alone; `rc` and `ib` for rc_verbs. A backslash
         /// before a name turns this off.
         /// A list that names neither cuda nor cuda_copy turns device memory off.
+        /// rc_mlx5 (or `rc_x`) has not run on hardware, and is used only if it is named.
         /// UCX's other transport names are accepted and select nothing.
         "TLS" transports: NameList = "all",
         /// The network devices to use, such as `lo`, `eth[0-1]` or `mlx5_0:1`.

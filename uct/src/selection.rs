@@ -5,14 +5,14 @@ use std::sync::Arc;
 use ucs::config::{NameList, Value};
 use ucs::{Error, Result, error, log};
 
+use crate::ib::RC_MLX5;
 use crate::{Component, Config, CudaDomain, Resource, Scope, cuda};
 
 /// UCX's names for groups of transports, and for transports that ours stand in for.
 const ALIASES: &[(&[&str], &[&str])] = &[
     (&["sm", "shm"], &["shm", "cma"]),
     (&["mm", "posix", "sysv"], &["shm"]),
-    (&["rc", "ib"], &["rc_verbs", "rc_mlx5"]),
-    (&["rc_v"], &["rc_verbs"]),
+    (&["rc", "rc_v", "ib"], &["rc_verbs"]),
     (&["rc_x"], &["rc_mlx5"]),
     (&["cuda"], &[cuda::NAME]),
 ];
@@ -47,6 +47,12 @@ fn stands_for(written: &str, transport: &str) -> bool {
             .any(|(names, group)| names.contains(&written) && group.contains(&transport))
 }
 
+/// Whether `UCX_TLS` selects `transport`. rc_mlx5 has never run on hardware, so it must be named.
+pub(crate) fn is_selected(config: &Config, transport: &str) -> bool {
+    (transport != RC_MLX5 || matches!(config.transports, NameList::Only(_)))
+        && config.transports.allows(|name| stands_for(name, transport))
+}
+
 fn check_transport_names(list: &NameList, ours: &[&str]) -> Result<()> {
     let known = || ours.iter().copied().chain(UCX_TRANSPORTS.split_whitespace());
     let is_known =
@@ -68,7 +74,7 @@ fn check_transport_names(list: &NameList, ours: &[&str]) -> Result<()> {
 pub fn discover(config: &Config, components: &[Box<dyn Component>]) -> Result<Discovery> {
     let ours: Vec<_> = components.iter().flat_map(|c| c.transports()).copied().collect();
     check_transport_names(&config.transports, &ours)?;
-    let selected = |transport: &str| config.transports.allows(|name| stands_for(name, transport));
+    let selected = |transport: &str| is_selected(config, transport);
 
     let mut found = Discovery::default();
     let mut network_devices = Vec::new();
@@ -82,6 +88,14 @@ pub fn discover(config: &Config, components: &[Box<dyn Component>]) -> Result<Di
             found.unavailable.extend(wanted.iter().map(|&transport| (transport, error.clone())));
             Vec::new()
         });
+        let mut devices = domains.iter().flat_map(|domain| domain.devices());
+        if wanted.contains(&RC_MLX5)
+            && !domains.is_empty()
+            && !devices.any(|d| d.transport == RC_MLX5)
+        {
+            let why = error!(Unsupported, "no adapter makes queues through DevX");
+            found.unavailable.push((RC_MLX5, why));
+        }
         for domain in domains {
             for device in domain.devices().into_iter().filter(|d| wanted.contains(&d.transport)) {
                 if device.scope == Scope::Network {

@@ -2,13 +2,14 @@
 #![allow(unsafe_code)]
 
 use std::collections::hash_map::Entry;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use rdma_core_sys::*;
 use rustc_hash::FxHashMap;
 use ucs::{Result, error, log};
 
 use super::IbConfig;
+use super::mlx5::{Direct, Mlx5Queues};
 use super::port::{Port, PortAddress};
 use super::rc::{Beacon, Rc, VerbsQueues};
 use super::verbs::{Context, MemoryRegion, ProtectionDomain};
@@ -18,10 +19,13 @@ use crate::{
 };
 
 pub(super) const RC_VERBS: &str = "rc_verbs";
+pub(crate) const RC_MLX5: &str = "rc_mlx5";
 
 pub(crate) struct Adapter {
     pub(crate) pd: Arc<ProtectionDomain>,
     pub(crate) config: IbConfig,
+    /// Set while its domain is opened, if it offers rc_mlx5.
+    pub(super) direct: OnceLock<Direct>,
     /// The ports that were active when it was opened.
     ports: Vec<u8>,
     beacons: Mutex<FxHashMap<(u8, PortAddress), Arc<Beacon>>>,
@@ -37,6 +41,7 @@ impl Adapter {
         Ok(Arc::new(Self {
             pd: ProtectionDomain::new(&context)?,
             config: config.clone(),
+            direct: OnceLock::new(),
             ports,
             beacons: Mutex::default(),
         }))
@@ -65,11 +70,12 @@ impl Adapter {
 
     pub(crate) fn devices(&self) -> Vec<Device> {
         let sysfs = self.context().device_directory();
-        let device = |&port| Device {
+        let device = |(transport, &port)| Device {
             sysfs: sysfs.clone(),
-            ..Device::new(RC_VERBS, self.port_name(port), Scope::Network)
+            ..Device::new(transport, self.port_name(port), Scope::Network)
         };
-        self.ports.iter().map(device).collect()
+        let transports = self.direct.get().map(|_| RC_MLX5).into_iter().chain([RC_VERBS]);
+        transports.flat_map(|name| std::iter::repeat(name).zip(&self.ports)).map(device).collect()
     }
 
     pub(crate) fn open_interface(
@@ -78,10 +84,20 @@ impl Adapter {
         _params: &InterfaceParams,
     ) -> Result<Interface> {
         let number = self.ports.iter().find(|&&port| self.port_name(port) == device.name);
-        let Some(&number) = number.filter(|_| device.transport == RC_VERBS) else {
+        let direct = self.direct.get().filter(|_| device.transport == RC_MLX5);
+        let Some(&number) = number.filter(|_| device.transport == RC_VERBS || direct.is_some())
+        else {
             return Err(error!(NoDevice, "{} has no such device", self.context().name()));
         };
         let port = Port::open(self, number)?;
+        if let Some(direct) = direct {
+            let rc = Rc::new(self, port.clone(), Mlx5Queues::new(self, direct, &port)?)?;
+            return Ok(Interface::of(
+                device,
+                rc.capabilities(),
+                AnyTransport::RcMlx5(Box::new(rc)),
+            ));
+        }
         let rc = Rc::new(self, port.clone(), VerbsQueues::new(self, &port)?)?;
         Ok(Interface::of(device, rc.capabilities(), AnyTransport::RcVerbs(Box::new(rc))))
     }
@@ -112,7 +128,8 @@ impl Adapter {
         if params.local_write {
             flags |= IBV_ACCESS_LOCAL_WRITE;
         }
-        let can_page = self.context().on_demand_operations() & operations == operations;
+        let can_page = self.context().on_demand_operations() & operations == operations
+            && self.direct.get().is_none_or(Direct::resolves_page_faults);
         if params.on_demand && params.dmabuf.is_none() && can_page {
             flags |= IBV_ACCESS_ON_DEMAND;
         }

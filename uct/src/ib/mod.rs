@@ -17,6 +17,7 @@ mod verbs;
 use std::sync::Arc;
 
 use adapter::Adapter;
+pub(crate) use adapter::RC_MLX5;
 pub use config::IbConfig;
 use ucs::config::{NameList, Value};
 use ucs::{Result, error, log};
@@ -47,15 +48,14 @@ impl IbComponent {
 
 impl Component for IbComponent {
     fn transports(&self) -> &[&'static str] {
-        &[adapter::RC_VERBS]
+        &[adapter::RC_VERBS, RC_MLX5]
     }
 
     fn open(&self) -> Result<Vec<Arc<dyn MemoryDomain>>> {
-        self.0.mlx5.validate()?;
         let (mut domains, mut failure) = (Vec::new(), None);
         let adapters = verbs::list_adapters()?;
         // Other transports may take over, so the error alone could go unseen.
-        self.0.ib.validate().inspect_err(|why| log!(Warn, "{why}"))?;
+        self.0.ib.validate().and(self.0.mlx5.validate()).inspect_err(|why| log!(Warn, "{why}"))?;
         for listed in adapters.iter().filter(|listed| self.is_wanted(listed)) {
             match self.open_domain(listed).map_err(|why| why.context(listed.name())) {
                 Ok(domain) => domains.push(domain),

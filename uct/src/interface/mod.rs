@@ -16,7 +16,7 @@ pub use types::{Capabilities, Endpoint, Event, Mode, Operation, Route, Started, 
 use ucs::time::Pacer;
 use ucs::{Result, Status};
 
-use crate::ib::rc;
+use crate::ib::{mlx5, rc};
 use crate::{Access, Device, IoVec, RemoteKey, Segments, cma, loopback, shm, tcp};
 
 /// Built-in transports are variants, so that their data paths inline into the caller's.
@@ -28,6 +28,7 @@ pub(crate) enum AnyTransport {
     Loopback(loopback::Loopback),
     Cma(cma::Cma),
     RcVerbs(Box<rc::Rc<rc::VerbsQueues>>),
+    RcMlx5(Box<rc::Rc<mlx5::Mlx5Queues>>),
     Other(Box<dyn Transport>),
 }
 
@@ -39,6 +40,7 @@ macro_rules! dispatch {
             AnyTransport::Loopback($transport) => $call,
             AnyTransport::Cma($transport) => $call,
             AnyTransport::RcVerbs($transport) => $call,
+            AnyTransport::RcMlx5($transport) => $call,
             AnyTransport::Other($transport) => $call,
         }
     };
@@ -361,6 +363,7 @@ impl Interface {
             AnyTransport::Loopback(loopback) => !loopback.has_events(),
             AnyTransport::Cma(_) => true,
             AnyTransport::RcVerbs(rc) => rc.is_idle(),
+            AnyTransport::RcMlx5(rc) => rc.is_idle(),
             AnyTransport::Shm(_) | AnyTransport::Other(_) => false,
         };
         !self.at_rest

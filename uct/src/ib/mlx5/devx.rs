@@ -143,8 +143,22 @@ unsafe impl Sync for Object {}
 
 impl Object {
     /// The firmware's number for it. That of a key is its index.
+    #[inline]
     pub(super) fn number(&self) -> u32 {
         self.number
+    }
+
+    pub(super) fn as_ptr(&self) -> *mut mlx5dv_devx_obj {
+        self.raw.as_ptr()
+    }
+
+    pub(super) fn modify(&self, command: &impl Command) -> Result<()> {
+        let (modify, raw) = (self.devx.library.mlx5dv_devx_obj_modify, self.as_ptr());
+        // SAFETY: the object is live, and each buffer is given with its length.
+        let output = self.devx.exchange(command, |input, out| unsafe {
+            modify(raw, input.as_ptr().cast(), input.len(), out.as_mut_ptr().cast(), out.len())
+        });
+        output.map(drop)
     }
 }
 

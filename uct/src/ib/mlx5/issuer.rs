@@ -81,15 +81,11 @@ fn key_at_zero(
 }
 
 impl Issuer {
-    /// Fails if the adapter does not make KSM keys.
     pub(super) fn new(
         devx: &Arc<Devx>,
         mut capabilities: AdapterCapabilities,
         config: &Mlx5Config,
     ) -> Result<Arc<Self>> {
-        if capabilities.max_entries == 0 {
-            return Err(error!(Unsupported, "its firmware has no KSM keys"));
-        }
         let (page, memory) = private_pages(8)?;
         // SAFETY: the anchor keeps the page for longer than the region, and never touches it.
         let region = unsafe { devx.pd.register(memory, IBV_ACCESS_REMOTE_READ, None) }?;

@@ -111,7 +111,7 @@ impl Layout {
 impl std::fmt::Display for Shape {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "{:#x}..{:#x} in ", self.start, self.end)?;
-        match self.chunk {
+        match self.chunk() {
             Some(chunk) => write!(f, "{} chunks of {chunk} bytes", self.count()),
             None => f.write_str("one piece"),
         }

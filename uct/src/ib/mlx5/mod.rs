@@ -1,7 +1,8 @@
 //! mlx5 adapters (ConnectX and BlueField), through DevX: commands sent straight to the firmware.
 //!
 //! [`layout`] and [`command`] are pure. [`backing`] pins memory and builds every key over it,
-//! [`issuer`] names those keys, and [`registration`] decides which a region has.
+//! [`issuer`] names those keys, and [`registration`] decides which a region has. [`queues`] is
+//! the data path of rc_mlx5.
 
 mod backing;
 pub(crate) mod command;
@@ -13,22 +14,48 @@ mod export;
 pub(crate) mod history;
 mod issuer;
 pub(crate) mod layout;
+mod queues;
 mod registration;
 
 use std::sync::Arc;
 
-use command::{AdapterCapabilities, QueryCapabilities};
+use command::{AdapterCapabilities, Page, QueryCapabilities};
 pub use config::{Binding, ChunkSize, Mlx5Config, RelaxedOrdering, UseDevx};
+pub(crate) use queues::Mlx5Queues;
 use ucs::{Result, log};
 
-use super::Adapter;
+use super::domain::VerbsDomain;
 use super::verbs::Listed;
+use super::{Adapter, RC_MLX5};
+use crate::selection::is_selected;
 use crate::{Config, MemoryDomain};
+
+/// What an adapter needs in order to open rc_mlx5.
+pub(crate) struct Direct {
+    devx: Arc<devx::Devx>,
+    capabilities: AdapterCapabilities,
+}
+
+impl Direct {
+    /// Whether its queues can use memory that is not pinned.
+    pub(super) fn resolves_page_faults(&self) -> bool {
+        self.capabilities.devx_page_faults
+    }
+}
 
 fn open_devx(listed: &Listed, config: &Config) -> Result<Arc<dyn MemoryDomain>> {
     let adapter = Adapter::new(devx::open_context(listed)?, &config.ib)?;
     let devx = devx::Devx::new(&adapter.pd)?;
-    let capabilities = AdapterCapabilities::gather(|page| devx.run(&QueryCapabilities(page)))?;
+    let capabilities =
+        AdapterCapabilities::gather(|page: Page| devx.run(&QueryCapabilities(page)))?;
+    if capabilities.direct_queues && is_selected(config, RC_MLX5) {
+        let direct = || Direct { devx: devx.clone(), capabilities: capabilities.clone() };
+        adapter.direct.get_or_init(direct);
+    }
+    if capabilities.max_entries == 0 {
+        log!(Diag, "{} has no KSM keys, so each region is one piece with one key", listed.name());
+        return Ok(Arc::new(VerbsDomain(adapter)));
+    }
     let issuer = issuer::Issuer::new(&devx, capabilities, &config.mlx5)?;
     Ok(Arc::new(domain::DevxDomain::new(adapter, issuer, &config.mlx5)))
 }

@@ -12,7 +12,7 @@ mod beacon;
 mod connection;
 mod ending;
 mod progress;
-mod queues;
+pub(super) mod queues;
 mod send;
 mod transport;
 mod verbs;
@@ -36,7 +36,8 @@ use ucs::sys::{Interest, Poller};
 use ucs::time::Every;
 use ucs::{Error, OsContext, Result};
 pub(crate) use verbs::VerbsQueues;
-use wire::{MAX_HEADER, SEGMENT};
+use wire::MAX_HEADER;
+pub(super) use wire::SEGMENT;
 use wireup::Wireup;
 
 use super::Adapter;

@@ -215,6 +215,11 @@ impl<Q: Queues> Rc<Q> {
                     let len = if let Fetch::Bytes(len) = result { len as usize } else { 8 };
                     // SAFETY: its request has completed, and it stays lent as above.
                     let data = unsafe { buffer.bytes(len) };
+                    match result {
+                        Fetch::Bytes(_) => {}
+                        Fetch::Word => self.queues.to_host_order(data),
+                        Fetch::HalfWord => self.queues.to_host_order(&mut data[..4]),
+                    }
                     to_little_endian(data, result);
                     Event::Fetched { endpoint, ticket: Ticket(ticket), data }
                 }

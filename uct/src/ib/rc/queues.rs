@@ -4,13 +4,18 @@
 use std::os::fd::BorrowedFd;
 
 use rdma_core_sys::{ibv_ah_attr, ibv_sge};
-use ucs::Result;
+use ucs::{Result, error};
 
+use crate::ib::Adapter;
 use crate::ib::verbs::AsyncEvent;
 use crate::{Atomic, AtomicOps};
 
 /// The most ranges in one work request: a header, and the segments of a zero-copy operation.
 pub(crate) const MAX_RANGES: usize = 5;
+
+/// The code for 0.64 ms, after which a send that found no receive buffer is repeated.
+pub(crate) const NO_BUFFER_DELAY: u8 = 12;
+pub(crate) const REPEAT_FOR_EVER: u8 = 7;
 
 /// How much the queues hold, and what they can do.
 #[derive(Clone, Copy)]
@@ -27,6 +32,36 @@ pub(crate) struct Limits {
     pub(crate) atomics64: AtomicOps,
     /// Nanoseconds to post one work request and see it complete.
     pub(crate) overhead_ns: f64,
+}
+
+impl Limits {
+    /// What the settings ask and the adapter allows, through verbs.
+    pub(crate) fn of(adapter: &Adapter) -> Result<Self> {
+        let (device, config) = (adapter.context().limits(), &adapter.config);
+        if device.max_srq <= 0 || device.max_srq_wr < 8 {
+            return Err(error!(Unsupported, "the adapter has no shared receive queues"));
+        }
+        let atomics64 = match adapter.has_atomics() {
+            true => AtomicOps::ADD | AtomicOps::CSWAP,
+            false => AtomicOps::empty(),
+        };
+        let gathered = if device.max_sge_rd > 0 {
+            device.max_sge.min(device.max_sge_rd)
+        } else {
+            device.max_sge
+        };
+        Ok(Self {
+            sends: config.sends.min(device.max_qp_wr as u32),
+            all_sends: config.all_sends.min(device.max_cqe as u32),
+            receives: config.receives.min(device.max_srq_wr.min(device.max_cqe) as u32),
+            ranges: (gathered.max(1) as usize).min(MAX_RANGES),
+            reads: device.max_qp_rd_atom.min(device.max_qp_init_rd_atom).clamp(1, 16) as u8,
+            atomics32: AtomicOps::empty(),
+            atomics64,
+            // An estimate for a hardware adapter.
+            overhead_ns: 100.0,
+        })
+    }
 }
 
 /// What joins a pair to its peer.
@@ -56,7 +91,7 @@ pub(crate) enum Verb {
         key: u32,
         address: u64,
     },
-    /// The word's previous value goes to the one range, in this host's byte order.
+    /// The word's previous value goes to the one range: see [`Queues::to_host_order`].
     Atomic {
         key: u32,
         address: u64,
@@ -137,6 +172,10 @@ pub(crate) unsafe trait Queues: Send {
 
     /// Gives the adapter the released buffers, if there are enough to be worth it.
     fn replenish(&mut self) -> Result<()>;
+
+    /// Puts the word that an atomic has fetched in this host's byte order.
+    #[inline]
+    fn to_host_order(&self, _word: &mut [u8]) {}
 
     fn take_events(&mut self) -> Vec<AsyncEvent>;
 

@@ -7,8 +7,9 @@ use std::sync::Arc;
 use rdma_core_sys::*;
 use ucs::{Result, Status, error};
 
-use super::queues::{Arrival, Limits, Link, MAX_RANGES, Queues, Verb, Work};
+use super::queues::{Arrival, Limits, Link, NO_BUFFER_DELAY, Queues, REPEAT_FOR_EVER, Verb, Work};
 use super::wire::SEGMENT;
+use crate::AtomicOp;
 use crate::ib::Adapter;
 use crate::ib::buffers::Block;
 use crate::ib::port::Port;
@@ -16,14 +17,10 @@ use crate::ib::verbs::{
     AsyncEvent, CompletionChannel, CompletionQueue, Inbox, QueuePair, QueuePairSpec,
     SharedReceiveQueue, completion_error,
 };
-use crate::{AtomicOp, AtomicOps};
 
 /// Completions in one poll, and buffers in one repost.
 const BATCH: usize = 16;
 const WANTED_INLINE: u32 = 64;
-/// The code for 0.64 ms, after which a send that found no receive buffer is repeated.
-const NO_BUFFER_DELAY: u8 = 12;
-const REPEAT_FOR_EVER: u8 = 7;
 
 pub(crate) struct VerbsQueues {
     spec: QueuePairSpec,
@@ -43,31 +40,8 @@ pub(crate) struct VerbsQueues {
 
 impl VerbsQueues {
     pub(crate) fn new(adapter: &Adapter, port: &Port) -> Result<Self> {
-        let (context, config, pd) = (adapter.context(), &adapter.config, &adapter.pd);
-        let device = context.limits();
-        if device.max_srq <= 0 || device.max_srq_wr < 8 {
-            return Err(error!(Unsupported, "the adapter has no shared receive queues"));
-        }
-        let (atomics64, atomic_access) = match adapter.has_atomics() {
-            true => (AtomicOps::ADD | AtomicOps::CSWAP, IBV_ACCESS_REMOTE_ATOMIC),
-            false => (AtomicOps::empty(), 0),
-        };
-        let gathered = if device.max_sge_rd > 0 {
-            device.max_sge.min(device.max_sge_rd)
-        } else {
-            device.max_sge
-        };
-        let limits = Limits {
-            sends: config.sends.min(device.max_qp_wr as u32),
-            all_sends: config.all_sends.min(device.max_cqe as u32),
-            receives: config.receives.min(device.max_srq_wr.min(device.max_cqe) as u32),
-            ranges: (gathered.max(1) as usize).min(MAX_RANGES),
-            reads: device.max_qp_rd_atom.min(device.max_qp_init_rd_atom).clamp(1, 16) as u8,
-            atomics32: AtomicOps::empty(),
-            atomics64,
-            // An estimate for a hardware adapter.
-            overhead_ns: 100.0,
-        };
+        let (context, pd, limits) = (adapter.context(), &adapter.pd, Limits::of(adapter)?);
+        let atomic_access = if adapter.has_atomics() { IBV_ACCESS_REMOTE_ATOMIC } else { 0 };
         let buffers = Block::new(pd, limits.receives, SEGMENT)?;
         let (inbox, channel) = (Inbox::new(context)?, CompletionChannel::new(context)?);
         let shared = SharedReceiveQueue::new(pd, limits.receives, &inbox)?;

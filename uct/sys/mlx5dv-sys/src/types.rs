@@ -143,9 +143,7 @@ c_constants! {
         MLX5_CQ_DOORBELL = 0x20,
     }
     u8 {
-        MLX5_OPCODE_NOP = 0x00,
         MLX5_OPCODE_RDMA_WRITE = 0x08,
-        MLX5_OPCODE_SEND = 0x0a,
         MLX5_OPCODE_SEND_IMM = 0x0b,
         MLX5_OPCODE_RDMA_READ = 0x10,
         MLX5_OPCODE_ATOMIC_CS = 0x11,
@@ -154,6 +152,7 @@ c_constants! {
         MLX5_OPCODE_ATOMIC_MASKED_FA = 0x15,
         MLX5_WQE_CTRL_CQ_UPDATE = 2 << 2,
         MLX5_WQE_CTRL_FENCE = 4 << 5,
+        MLX5_INLINE_SCATTER_32 = 4,
         MLX5_CQE_OWNER_MASK = 1,
         MLX5_CQE_REQ = 0,
         MLX5_CQE_RESP_SEND = 2,

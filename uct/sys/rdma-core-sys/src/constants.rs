@@ -35,6 +35,8 @@ c_constants! {
         IBV_WC_REM_OP_ERR = 11,
         IBV_WC_RETRY_EXC_ERR = 12,
         IBV_WC_RNR_RETRY_EXC_ERR = 13,
+        IBV_WC_REM_ABORT_ERR = 16,
+        IBV_WC_GENERAL_ERR = 21,
     }
     u32 {
         IBV_WC_GRH = 1,

@@ -51,10 +51,6 @@ pub struct AdapterCapabilities {
     pub atomic_alignment: u64,
     /// Masked atomics work on 32-bit and 64-bit words.
     pub masked_atomics: bool,
-    /// The result of an 8-byte atomic arrives big-endian.
-    pub big_endian_results: bool,
-    /// Atomics are made on the PCI bus, where they can overtake earlier operations.
-    pub pci_atomics: bool,
     /// The key indexes that are given out only by name.
     pub reserved_indexes: Range<u32>,
     /// Other functions can be given access to keys.
@@ -102,8 +98,6 @@ impl AdapterCapabilities {
         let sizes = read(page, 0xb0, 16) as u8;
         self.atomic_alignment = 1 << (sizes | 1 << 3).ilog2();
         self.masked_atomics = read(page, 0x90, 16) & 0xf == 0xf && sizes & 0b1100 == 0b1100;
-        self.big_endian_results = read(page, 0x40, 2) == 0;
-        self.pci_atomics = read(page, 0x280, 16) | read(page, 0x2a0, 16) != 0;
     }
 
     fn add_general2(&mut self, page: &Mailbox) {

@@ -124,6 +124,7 @@ impl Command for CreateQueuePair {
     fn encode(&self) -> Mailbox {
         const DEFAULT_TIMESTAMPS: u8 = 1;
         const SHARED_RECEIVES: u8 = 1;
+        const SHORT_MESSAGES_IN_COMPLETIONS: u8 = 1;
         let mut mailbox = Mailbox::input(0x500, 0, LEN);
         mailbox
             .set(pair(0x13, 2), MIGRATED)
@@ -137,6 +138,7 @@ impl Command for CreateQueuePair {
             .set(pair(0x500, 64), self.memory.record)
             .set(pair(0x565, 3), SHARED_RECEIVES)
             .set(pair(0x568, 24), self.receive_queue)
+            .set(pair(0x638, 8), SHORT_MESSAGES_IN_COMPLETIONS)
             .set(pair(0x720, 32), self.memory.id)
             .set(Bits(0x840, 32), self.memory.id);
         mailbox
@@ -190,6 +192,8 @@ pub enum Transition {
         retries: u8,
         rnr_retries: u8,
     },
+    /// Refuses the peer's further reads, writes and atomics.
+    NoRemoteAccess,
     Error,
 }
 
@@ -225,11 +229,13 @@ impl Command for ModifyQueuePair {
             Transition::Init { .. } => "RST2INIT_QP",
             Transition::ReadyToReceive { .. } => "INIT2RTR_QP",
             Transition::ReadyToSend { .. } => "RTR2RTS_QP",
+            Transition::NoRemoteAccess => "RTS2RTS_QP",
             Transition::Error => "2ERR_QP",
         }
     }
 
     fn encode(&self) -> Mailbox {
+        const CHANGES_REMOTE_RIGHTS: u32 = 0b1110;
         let mut mailbox;
         match self.transition {
             Transition::Init { port, pkey_index } => {
@@ -250,7 +256,6 @@ impl Command for ModifyQueuePair {
                 min_rnr_timer,
                 masked_atomics,
             } => {
-                const CHANGES_REMOTE_RIGHTS: u32 = 0b1110;
                 const READS_WRITES_AND_ATOMICS: u8 = 0b111;
                 let atomic_mode: u8 = if masked_atomics { 3 } else { 1 };
                 mailbox = Mailbox::input(0x503, 0, LEN);
@@ -276,6 +281,10 @@ impl Command for ModifyQueuePair {
                     .set(pair(0x38d, 3), retries)
                     .set(pair(0x390, 3), rnr_retries)
                     .set(pair(0x3c8, 24), first_psn);
+            }
+            Transition::NoRemoteAccess => {
+                mailbox = Mailbox::input(0x505, 0, LEN);
+                mailbox.set(Bits(0x80, 32), CHANGES_REMOTE_RIGHTS);
             }
             Transition::Error => mailbox = Mailbox::input(0x507, 0, 16),
         }

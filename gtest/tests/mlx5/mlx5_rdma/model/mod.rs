@@ -1,0 +1,7 @@
+//! The tests that change the adapter's capabilities, make it fail, or count its objects.
+
+mod capabilities;
+mod faults;
+mod queues;
+
+const CHUNK: u64 = 16 << 10;
