@@ -1,11 +1,10 @@
-//! A worker's address: its host, and the address of each of its interfaces.
+//! A worker's address: who it is, and the address and speed of each of its interfaces.
 
 use std::fmt;
 
 use ucs::Result;
 use ucs::codec::{Field, append_string, take_string};
 use ucs::envelope::{Format, OVERHEAD};
-use uct::Interface;
 
 #[allow(unreachable_pub, missing_docs)]
 pub const FORMAT: Format = Format { name: "worker address", magic: *b"UAw", version: 1 };
@@ -16,61 +15,98 @@ pub const FORMAT: Format = Format { name: "worker address", magic: *b"UAw", vers
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Address(Vec<u8>);
 
-/// One interface of a worker.
-pub(crate) struct Entry<'a> {
-    pub(crate) transport: &'a str,
-    pub(crate) device: &'a str,
-    pub(crate) address: &'a [u8],
+ucs::record! {
+    /// Random numbers that tell workers apart.
+    pub(crate) struct Identity {
+        host: u128,
+        context: u64,
+        worker: u128,
+    }
+
+    /// What an interface's owner knows of it and its peers cannot. Both use these same integers.
+    pub(crate) struct Traits {
+        /// The index of its memory domain.
+        domain: u8,
+        /// Nanoseconds that its distance from the owner adds to a message.
+        distance: u32,
+        /// Megabytes a second, at that distance.
+        bandwidth: u32,
+    }
 }
 
-fn parse(mut body: &[u8]) -> Option<(u128, Vec<Entry<'_>>)> {
-    fn name<'a>(bytes: &mut &'a [u8]) -> Option<&'a str> {
-        // Names end up in error messages and logs.
-        str::from_utf8(take_string(bytes)?).ok().filter(|name| !name.contains(char::is_control))
+/// One interface of a worker.
+pub(crate) struct Entry {
+    pub(crate) transport: String,
+    pub(crate) device: String,
+    pub(crate) traits: Traits,
+    pub(crate) address: Vec<u8>,
+}
+
+/// An address, unpacked.
+pub(crate) struct Card {
+    pub(crate) identity: Identity,
+    pub(crate) entries: Vec<Entry>,
+}
+
+/// The most interfaces in an address, which bounds the work of matching two of them.
+pub(crate) const MAX_ENTRIES: usize = 255;
+
+impl Card {
+    fn parse(mut body: &[u8]) -> Option<Self> {
+        fn name(bytes: &mut &[u8]) -> Option<String> {
+            // Names end up in error messages and logs.
+            let name = str::from_utf8(take_string(bytes)?).ok()?;
+            (!name.contains(char::is_control)).then(|| name.into())
+        }
+        let (identity, mut entries) = (Identity::take(&mut body)?, Vec::new());
+        while !body.is_empty() && entries.len() < MAX_ENTRIES {
+            entries.push(Entry {
+                transport: name(&mut body)?,
+                device: name(&mut body)?,
+                traits: Traits::take(&mut body)?,
+                address: take_string(&mut body)?.to_vec(),
+            });
+        }
+        body.is_empty().then_some(Self { identity, entries })
     }
-    let (host, mut entries) = (u128::take(&mut body)?, Vec::new());
-    while !body.is_empty() {
-        let (transport, device) = (name(&mut body)?, name(&mut body)?);
-        entries.push(Entry { transport, device, address: take_string(&mut body)? });
+
+    pub(crate) fn unpack(packed: &[u8]) -> Result<Self> {
+        let card = Self::parse(FORMAT.open(packed)?);
+        card.ok_or_else(|| FORMAT.malformed("its list of interfaces cannot be read"))
     }
-    Some((host, entries))
+
+    pub(crate) fn pack(&self) -> Address {
+        let mut packed = Vec::new();
+        FORMAT.seal(&mut packed, |out| {
+            self.identity.append_to(out);
+            for entry in &self.entries {
+                append_string(out, entry.transport.as_bytes());
+                append_string(out, entry.device.as_bytes());
+                entry.traits.append_to(out);
+                append_string(out, &entry.address);
+            }
+        });
+        Address(packed)
+    }
 }
 
 impl Address {
-    pub(crate) fn of(interfaces: &[Interface]) -> Self {
-        let mut packed = Vec::new();
-        FORMAT.seal(&mut packed, |out| {
-            ucs::sys::host_id().append_to(out);
-            for interface in interfaces {
-                append_string(out, interface.device().transport.as_bytes());
-                append_string(out, interface.device().name.as_bytes());
-                append_string(out, &interface.address());
-            }
-        });
-        Self(packed)
-    }
-
     /// Reads what [`as_bytes`](Self::as_bytes) gave. Padding after it is ignored.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
-        let body = FORMAT.open(bytes)?;
-        parse(body).ok_or_else(|| FORMAT.malformed("its list of interfaces cannot be read"))?;
-        Ok(Self(bytes[..OVERHEAD + body.len()].to_vec()))
+        Card::unpack(bytes)?;
+        Ok(Self(bytes[..OVERHEAD + FORMAT.open(bytes)?.len()].to_vec()))
     }
 
     /// The packed form, to carry to another process.
     pub fn as_bytes(&self) -> &[u8] {
         &self.0
     }
-
-    /// The worker's host and interfaces.
-    pub(crate) fn contents(&self) -> (u128, Vec<Entry<'_>>) {
-        parse(&self.0[OVERHEAD..]).unwrap_or_default()
-    }
 }
 
 impl fmt::Debug for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let names = self.contents().1.into_iter().map(|e| format!("{}/{}", e.transport, e.device));
+        let entries = Card::unpack(&self.0).map(|card| card.entries).unwrap_or_default();
+        let names = entries.iter().map(|entry| format!("{}/{}", entry.transport, entry.device));
         write!(f, "Address({})", names.collect::<Vec<_>>().join(", "))
     }
 }

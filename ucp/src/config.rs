@@ -1,5 +1,7 @@
 //! The settings of this tier.
 
+use std::time::Duration;
+
 use ucs::config::{Auto, Size, Value};
 use ucs::log::Level;
 
@@ -12,6 +14,48 @@ ucs::choice! {
         Get = "get_zcopy" | "get_ppln" | "rkey_ptr",
         /// The sender streams it as active messages.
         Stream = "am" | "put_zcopy" | "put_ppln",
+    }
+}
+
+ucs::choice! {
+    /// How puts, gets and atomics are carried out.
+    pub enum RmaScheme {
+        /// By the transport wherever it can, and otherwise by the target's worker.
+        Auto = "auto",
+        /// By the target's worker, except for the atomics of an adapter.
+        Software = "am",
+    }
+}
+
+ucs::choice! {
+    /// What makes the atomic operations on a mapping. The two are not atomic with each other.
+    pub enum AtomicMode {
+        /// An adapter if the context has one, and otherwise the processor.
+        Guess = "guess",
+        /// The processor. Over a network they then need the target to make progress.
+        Cpu = "cpu",
+        /// The context's first adapter, through which local peers then go too.
+        Adapter = "device",
+    }
+}
+
+ucs::choice! {
+    /// Who chooses the key of a mapping.
+    pub enum KeyMode {
+        /// The library, which ignores a requested key.
+        Library = "library",
+        /// The caller, so that peers need no exchange.
+        Caller = "caller",
+    }
+}
+
+ucs::choice! {
+    /// What peers call the bytes of a mapping.
+    pub enum Addressing {
+        /// Their addresses in the owner's process.
+        Virtual = "virtual",
+        /// Their offsets from its start.
+        Offset = "offset",
     }
 }
 
@@ -79,6 +123,34 @@ ucs::settings! {
         "RNDV_SCHEME" rndv_scheme: RndvScheme = "auto",
         /// The size from which data is sent without being copied first, where the transport can.
         "ZCOPY_THRESH" zcopy_thresh: Auto<Size> = "auto",
+        /// The most network devices that one long message is striped over: 1 to 8.
+        "MAX_RNDV_RAILS" max_rails: u32 = "2",
+        /// A rail is left out if the best is more than this many times as fast.
+        "MULTI_LANE_MAX_RATIO" max_rail_ratio: f64 = "4",
+        /// Prints the lanes and protocols of each endpoint configuration to standard error.
+        "PROTO_INFO" proto_info: bool = "n",
+        /// How puts, gets and atomics are carried out: am has the target's worker do it, even
+        /// where the transport could.
+        "RMA_SCHEME" rma_scheme: RmaScheme = "auto",
+        /// What makes the atomics on memory that this process maps: the processor, or an RDMA
+        /// adapter. guess takes an adapter if there is one.
+        "ATOMIC_MODE" atomic_mode: AtomicMode = "guess",
+        /// Who chooses the key of a mapping. An RDMA adapter cannot honour a caller's choice.
+        "KEY_MODE" key_mode: KeyMode = "library",
+        /// Whether peers name the bytes of a mapping by their addresses, or by offsets from zero.
+        "KEY_ADDRESSING" addressing: Addressing = "virtual",
+        /// The memory that a worker gives to messages that nothing has received yet, beyond the
+        /// 128K that each peer may always use. Past it, only their headers are sent.
+        "UNEXPECTED_BUDGET" unexpected_budget: Size = "32M",
+        /// The further memory for those headers, at about 256 bytes each, and for unread streams.
+        /// Past it, sends wait at their sender.
+        "UNEXPECTED_HEADERS" unexpected_headers: Size = "16M",
+        /// How long a graceful close waits while its sends do not advance at all.
+        "CLOSE_TIMEOUT" close_timeout: Duration = "10s",
+        /// How long a peer may make no progress before its endpoint fails.
+        "PEER_TIMEOUT" peer_timeout: Duration = "inf",
+        /// How long to wait for the host of a listener to answer.
+        "CM_CONNECT_TIMEOUT" listener_timeout: Duration = "20s",
     }
     sections {
         /// The choice of transports and devices, and their own settings.

@@ -1,13 +1,15 @@
-//! What all workers of a process share: settings, memory domains and allocations.
+//! What all workers of a process share: settings, memory domains and mappings.
 
 use std::fmt;
 use std::sync::Arc;
 
-use ucs::{Result, log};
+use ucs::{Result, error, log};
 use uct::{Component, Resource};
 
-use crate::memory::Allocator;
-use crate::{Config, Memory, Worker};
+use crate::address::MAX_ENTRIES;
+use crate::memory::{Domain, Registry};
+use crate::wireup::MAX_RAILS;
+use crate::{Config, Worker, WorkerBuilder};
 
 /// The transports and devices that are in use. Clones are handles to the same context, and can
 /// go to other threads.
@@ -15,9 +17,12 @@ use crate::{Config, Memory, Worker};
 pub struct Context(Arc<Shared>);
 
 struct Shared {
+    id: u64,
     config: Config,
-    resources: Vec<Resource>,
-    allocator: Arc<Allocator>,
+    /// Each with the index of its domain.
+    resources: Vec<(Resource, usize)>,
+    domains: Vec<Domain>,
+    registry: Registry,
 }
 
 impl Context {
@@ -31,41 +36,72 @@ impl Context {
     /// replace [`uct::components`].
     pub fn with_components(config: Config, components: &[Box<dyn Component>]) -> Result<Self> {
         log::set_level(config.log_level);
+        if !(1..=MAX_RAILS).contains(&(config.max_rails as usize)) {
+            let rails = config.max_rails;
+            return Err(error!(InvalidParam, "UCX_MAX_RNDV_RAILS={rails} is not 1 to {MAX_RAILS}"));
+        }
         let found = uct::discover(&config.uct, components)?;
         for (transport, why) in &found.unavailable {
             log!(Diag, "{transport} is not available: {why}");
         }
         log!(Debug, "using {:?}", found.resources);
-        let allocator = Allocator::new(&found.resources);
-        Ok(Self(Arc::new(Shared { config, resources: found.resources, allocator })))
+        if found.resources.len() > MAX_ENTRIES {
+            return Err(error!(
+                ExceedsLimit,
+                "there are more than {MAX_ENTRIES} devices; choose some with UCX_NET_DEVICES"
+            ));
+        }
+        let (mut resources, mut domains) = (Vec::new(), Vec::<Domain>::new());
+        for resource in found.resources {
+            let known = domains.iter().position(|known| known.is(&resource.domain));
+            let index = known.unwrap_or(domains.len());
+            if known.is_none() {
+                domains.push(Domain::new(resource.domain.clone(), &config));
+            }
+            resources.push((resource, index));
+        }
+        let (id, registry) = (ucs::sys::random() as u64, Registry::default());
+        Ok(Self(Arc::new(Shared { id, config, resources, domains, registry })))
     }
 
     /// Makes a worker for the calling thread, with an interface on every device.
     pub fn worker(&self) -> Result<Worker> {
-        Worker::new(self)
+        self.worker_builder().build()
     }
 
-    /// Allocates `len` zeroed bytes that peers on this host can receive from with a single copy.
-    pub fn allocate(&self, len: usize) -> Result<Memory> {
-        self.0.allocator.allocate(len)
+    /// Starts to describe a worker that is not to have the defaults.
+    pub fn worker_builder(&self) -> WorkerBuilder {
+        WorkerBuilder::new(self.clone())
     }
 
     /// The settings that it was made with.
+    #[inline]
     pub fn config(&self) -> &Config {
         &self.0.config
     }
 
-    pub(crate) fn resources(&self) -> &[Resource] {
+    pub(crate) fn id(&self) -> u64 {
+        self.0.id
+    }
+
+    pub(crate) fn resources(&self) -> &[(Resource, usize)] {
         &self.0.resources
     }
 
-    pub(crate) fn allocator(&self) -> &Allocator {
-        &self.0.allocator
+    #[inline]
+    pub(crate) fn domains(&self) -> &[Domain] {
+        &self.0.domains
+    }
+
+    #[inline]
+    pub(crate) fn registry(&self) -> &Registry {
+        &self.0.registry
     }
 }
 
 impl fmt::Debug for Context {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Context").field(&self.0.resources).finish()
+        let devices = self.0.resources.iter().map(|(resource, _)| resource);
+        f.debug_tuple("Context").field(&devices.collect::<Vec<_>>()).finish()
     }
 }

@@ -24,35 +24,47 @@
 //! ```
 
 mod address;
+mod am;
 mod api;
 mod config;
 mod context;
+mod data;
 mod engine;
 mod memory;
+mod message;
 mod protocol;
+mod rma;
 mod rndv;
+mod stream;
 mod tag;
 mod wire;
 mod wireup;
 
 pub use address::Address;
 pub use api::{
-    Endpoint, Iov, Message, RecvBuffer, RecvError, RecvRequest, SendBuffer, SendRequest, Slice,
-    Worker,
+    AmMessage, AmOptions, Atomic, ConnectionRequest, Endpoint, Generic, Iov, Listener, Message,
+    MultiRecv, Pack, Placement, ReadRequest, RecvBuffer, RecvError, RecvRequest, Released, Request,
+    SendBuffer, SendRequest, Slice, Unpack, Word, Worker, WorkerBuilder,
 };
-pub use config::{Config, RndvScheme, RndvThreshold};
+pub use config::{Addressing, AtomicMode, Config, KeyMode, RmaScheme, RndvScheme, RndvThreshold};
 pub use context::Context;
-pub use memory::Memory;
+pub use engine::Signal;
+pub use memory::{MapOptions, MappedRange, Mapping, Memory, RemoteKey};
 pub use tag::TagInfo;
 pub use ucs::config::{Auto, NameList, Settings, Size};
 pub use ucs::{Error, Result, Status};
+pub use uct::Access;
 
 /// What the test suite reaches into. Nothing here is stable.
 #[cfg(feature = "internals")]
 #[doc(hidden)]
 pub mod internals {
     pub use crate::address::FORMAT as ADDRESS_FORMAT;
+    pub use crate::memory::key::FORMAT as KEY_FORMAT;
     pub use crate::tag::matcher::Matcher;
+    pub mod protocol {
+        pub use crate::protocol::*;
+    }
     pub mod wire {
         pub use crate::wire::*;
     }

@@ -54,9 +54,7 @@ impl Format {
         out
     }
 
-    /// Checks an envelope and returns its body. Bytes after the envelope are ignored, since
-    /// launchers exchange addresses in fixed-size slots.
-    pub fn open<'a>(&self, packed: &'a [u8]) -> Result<&'a [u8]> {
+    fn header(&self, packed: &[u8]) -> Result<Header> {
         let mut rest = packed;
         let (Some(header), Some(checksum)) = (Header::take(&mut rest), u32::take(&mut rest)) else {
             let len = packed.len();
@@ -75,6 +73,18 @@ impl Format {
                 "the {name} has format version {theirs}, and this library reads version {ours}"
             ));
         }
+        Ok(header)
+    }
+
+    /// The length of the whole envelope that begins with these [`OVERHEAD`] bytes or more.
+    pub fn packed_len(&self, start: &[u8]) -> Result<usize> {
+        self.header(start).map(|header| OVERHEAD + header.body_len as usize)
+    }
+
+    /// Checks an envelope and returns its body. Bytes after the envelope are ignored, since
+    /// launchers exchange addresses in fixed-size slots.
+    pub fn open<'a>(&self, packed: &'a [u8]) -> Result<&'a [u8]> {
+        let (header, rest) = (self.header(packed)?, &packed[OVERHEAD..]);
         let Some(body) = rest.get(..header.body_len as usize) else {
             let (len, full) = (packed.len(), OVERHEAD + header.body_len as usize);
             return Err(self.malformed(format_args!("it is truncated to {len} of {full} bytes")));

@@ -56,6 +56,14 @@ pub fn write(level: Level, target: &str, message: fmt::Arguments<'_>) {
     }
 }
 
+/// Prints a report that the user has asked for to standard error, whatever the level.
+pub fn print(report: fmt::Arguments<'_>) {
+    let (pid, report) = (std::process::id(), report.to_string());
+    let text: String = report.lines().map(|line| format!("ucr[{pid}] {line}\n")).collect();
+    // As in `write`.
+    let _ = std::io::stderr().write_all(text.as_bytes());
+}
+
 /// Logs a formatted message at the named [`Level`](crate::log::Level).
 #[macro_export]
 macro_rules! log {

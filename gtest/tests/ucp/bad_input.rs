@@ -8,9 +8,13 @@ use proptest::prelude::*;
 use ucp::internals::ADDRESS_FORMAT;
 use ucp::internals::wire::*;
 use ucp::{Address, RecvError, Slice, Status, Worker};
-use ucs::codec::{Field, take_string};
+use ucs::codec::{Field, append_string, take_string};
 use ucs::envelope::Format;
 use uct::{Access, Endpoint};
+
+/// The bytes before the interfaces in an address, and between the names and address of each.
+const IDENTITY: usize = 40;
+const TRAITS: usize = 9;
 
 type Raw = (u8, Vec<u8>);
 
@@ -30,8 +34,13 @@ struct Rogue {
 impl Rogue {
     fn new() -> Self {
         let (victim, mut side) = (worker("TLS=all"), Side::open("TLS=tcp", false));
-        let mut entries = &ADDRESS_FORMAT.open(victim.address().as_bytes()).unwrap()[u128::SIZE..];
-        let address = std::iter::from_fn(|| take_string(&mut entries)).last().unwrap();
+        let mut entries = &ADDRESS_FORMAT.open(victim.address().as_bytes()).unwrap()[IDENTITY..];
+        let next = || {
+            let (transport, _device) = (take_string(&mut entries)?, take_string(&mut entries)?);
+            entries.split_off(..TRAITS)?;
+            Some((transport, take_string(&mut entries)?))
+        };
+        let (_, address) = std::iter::from_fn(next).find(|(name, _)| name == b"tcp").unwrap();
         let endpoint = side.interface.connect(address).unwrap();
         Self { victim, side, endpoint }
     }
@@ -65,16 +74,20 @@ impl Rogue {
 #[test]
 fn a_malformed_message_fails_its_link_with_the_cause() {
     type Messages = fn(u64) -> Vec<Raw>;
-    let cases: [(Messages, &str); 10] = [
-        (|_| vec![(200, vec![])], "no known kind"),
+    let cases: [(Messages, &str); 11] = [
+        (|_| vec![(200, vec![0])], "no known kind"),
         (|_| vec![(Eager::ID, vec![0; 7])], "shorter than its header"),
         (|_| vec![raw(EagerMore { offset: 0 }, &[0])], "out of sequence"),
         (|_| vec![raw(EagerFirst { tag: 5, len: 3 }, &[0; 4])], "past the length"),
-        (|_| vec![raw(EagerFirst { tag: 5, len: u64::MAX }, &[0]); 2], "out of sequence"),
+        (|_| vec![raw(EagerFirst { tag: 5, len: 1 << 40 }, &[0]); 2], "out of sequence"),
+        (|_| vec![raw(EagerFirst { tag: 5, len: u64::MAX }, &[0])], "beyond its credit"),
         (|_| vec![raw(Announce { tag: 5, sender: 1, len: 1 }, &[1, 2, 3])], "offer"),
         (|_| vec![raw(Ack { sender: 1 << 40 }, &[])], "does not exist"),
         (|receiver| vec![raw(Ack { sender: receiver }, &[])], "no send"),
-        (|receiver| vec![raw(Pull { sender: receiver, receiver, len: 1 }, &[])], "not announced"),
+        (
+            |receiver| vec![raw(Pull { sender: receiver, receiver, len: 1, rails: 0 }, &[])],
+            "not announced",
+        ),
         (|receiver| vec![raw(Data { receiver }, &[0; 101])], "not asked for"),
     ];
     for (messages, words) in cases {
@@ -82,7 +95,7 @@ fn a_malformed_message_fails_its_link_with_the_cause() {
         // A receive in mid-transfer shows the link's error.
         let receive = rogue.victim.tag_recv(1, EXACT, Vec::with_capacity(100));
         rogue.send(&raw(Announce { tag: 1, sender: 77, len: 100 }, &[]));
-        let Frame::Pull(Pull { sender: 77, receiver, len: 100 }) = rogue.answer() else {
+        let Frame::Pull(Pull { sender: 77, receiver, len: 100, .. }) = rogue.answer() else {
             panic!("no pull")
         };
         messages(receiver).iter().for_each(|message| rogue.send(message));
@@ -102,11 +115,19 @@ fn a_malformed_message_fails_its_link_with_the_cause() {
 fn an_offer_from_the_network_cannot_select_a_local_transport() {
     let (mut rogue, local) = (Rogue::new(), Side::open("TLS=cma", false));
     let memory = local.domain.allocate(100, Access::READ).unwrap();
-    let (key, interface) = (memory.region().pack_key(), local.interface.address());
-    let address = memory.region().memory().base as u64;
+    let (key, address) = (memory.region().pack_key(), memory.region().memory().base as u64);
+    let mut card = Vec::new();
+    ADDRESS_FORMAT.seal(&mut card, |out| {
+        out.extend([0; IDENTITY]);
+        for (domain, name, side) in [(0, "tcp", &rogue.side), (1, "cma", &local)] {
+            [name, "device"].iter().for_each(|name| append_string(out, name.as_bytes()));
+            out.extend([domain, 0, 0, 0, 0, 1, 0, 0, 0]);
+            append_string(out, &side.interface.address());
+        }
+    });
+    rogue.send(&raw(Hello { interface: 0, rail: 0, left: 0 }, &card));
     let mut offer = Vec::new();
-    Offer { address, lasting: false, key: &key, transport: b"cma", interface: &interface }
-        .append_to(&mut offer);
+    Offer { domain: 1, lasting: false, address, key: &key }.append_to(&mut offer);
     let _receive = rogue.victim.tag_recv(1, EXACT, Vec::with_capacity(100));
     rogue.send(&raw(Announce { tag: 1, sender: 77, len: 100 }, &offer));
     assert!(matches!(rogue.answer(), Frame::Pull(_)));
@@ -151,7 +172,7 @@ proptest! {
     #![proptest_config(gtest::cases(300))]
 
     #[test]
-    fn arbitrary_messages_stay_inside_their_buffers(messages in vec((0..11u8, vec(field(), 1..4), 0..130usize), 0..10)) {
+    fn arbitrary_messages_stay_inside_their_buffers(messages in vec((0..31u8, vec(field(), 1..8), 0..130usize), 0..10)) {
         let mut rogue = Rogue::new();
         let post = |tag| rogue.victim.tag_recv(tag, EXACT, Slice::new(vec![0xee; 96], 16..80).unwrap());
         let receives = [0, 1, 2].map(post);
@@ -179,13 +200,13 @@ proptest! {
     }
 
     #[test]
-    fn headers_and_offers_survive_the_wire(fields: [u64; 3], lasting: bool, strings in vec(vec(any::<u8>(), 0..90), 3)) {
+    fn headers_and_offers_survive_the_wire(fields: [u64; 3], lasting: bool, key in vec(any::<u8>(), 0..90)) {
         let [a, b, c] = fields;
-        let offer = Offer { address: a, lasting, key: &strings[0], transport: &strings[1], interface: &strings[2] };
+        let offer = Offer { domain: b as u8, lasting, address: a, key: &key };
         let mut tail = Vec::new();
         offer.append_to(&mut tail);
-        prop_assert_eq!(Offer::parse(&tail), Some(offer));
-        prop_assert!((0..tail.len()).all(|len| Offer::parse(&tail[..len]).is_none()));
+        prop_assert_eq!(Offer::take(&mut &tail[..]), Some(offer));
+        prop_assert!((1..tail.len()).all(|len| !Offer::is_list(&tail[..len])));
         macro_rules! check {
             ($($name:ident { $($field:ident: $value:expr),* })*) => {$(
                 let (id, bytes) = raw($name { $($field: $value),* }, &tail);
@@ -195,7 +216,7 @@ proptest! {
         }
         check! {
             Eager { tag: a } EagerSync { tag: a, sender: b } EagerFirst { tag: a, len: b } EagerMore { offset: a }
-            Announce { tag: a, sender: b, len: c } Pull { sender: a, receiver: b, len: c }
+            Announce { tag: a, sender: b, len: c } Pull { sender: a, receiver: b, len: c, rails: a }
             Data { receiver: a } Ack { sender: a } Release { reserved: a }
         }
     }

@@ -36,7 +36,9 @@ impl Component for Wrapper {
 
 impl MemoryDomain for Wrapper {
     fn query(&self) -> DomainAttributes {
-        self.tcp.domain.query()
+        let mut attributes = self.tcp.domain.query();
+        attributes.emulated = false;
+        attributes
     }
 
     fn devices(&self) -> Vec<Device> {

@@ -7,9 +7,15 @@ use ucp::Status;
 /// The protocols of ordinary memory and of library allocations, by rising size.
 fn protocols(settings: &str) -> [Vec<String>; 2] {
     let table = Pair::new(settings).endpoint.describe();
-    let sections: Vec<_> = table.split("tag send from").collect();
-    let words = |line: &str| line.split_whitespace().skip(1).collect::<Vec<_>>().join(" ");
-    [1, 2].map(|section| sections[section].lines().skip(1).map(words).collect())
+    let words = |line: &str| {
+        let choice = line.split(" (").next().unwrap();
+        choice.split_whitespace().skip(1).collect::<Vec<_>>().join(" ")
+    };
+    ["ordinary memory", "library allocations"].map(|memory| {
+        let is_title = |line: &&str| line.starts_with("tag or active") && line.contains(memory);
+        let section = table.lines().skip_while(|line| !is_title(line)).skip(1);
+        section.take_while(|line| line.starts_with(' ')).map(words).collect()
+    })
 }
 
 #[test]

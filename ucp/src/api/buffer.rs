@@ -5,10 +5,11 @@ use std::ops::Range;
 
 use uct::IoVec;
 
-use crate::Memory;
-use crate::engine::Datatype;
+use crate::data::Datatype;
+use crate::{MappedRange, Memory};
 
-/// Bytes that a send can own: anything that is `AsRef<[u8]>`, or an [`Iov`] of such.
+/// Bytes that a send can own: anything that is `AsRef<[u8]>`, an [`Iov`] of such, a
+/// [`MappedRange`], or a [`Generic`](crate::Generic).
 ///
 /// To send the same bytes several times at once, use a shared type such as `Arc<[u8]>`.
 pub trait SendBuffer: sealed::Source + 'static {}
@@ -21,7 +22,7 @@ pub trait RecvBuffer: sealed::Sink + 'static {}
 
 pub(super) mod sealed {
     #![allow(unreachable_pub)]
-    use super::Datatype;
+    use super::{Datatype, MappedRange};
 
     pub trait Source {
         fn contiguous(&self) -> Option<&[u8]>;
@@ -29,12 +30,22 @@ pub(super) mod sealed {
         /// # Safety
         /// `self` is not moved, used or dropped while the result is in use.
         unsafe fn source(&mut self) -> Datatype;
+
+        #[inline(always)]
+        fn mapped(&self) -> Option<&MappedRange> {
+            None
+        }
     }
 
     pub trait Sink {
         /// # Safety
         /// As for [`Source::source`].
         unsafe fn sink(&mut self) -> Datatype;
+
+        #[inline(always)]
+        fn mapped(&self) -> Option<&MappedRange> {
+            None
+        }
 
         /// # Safety
         /// The first `len` bytes of the last [`sink`](Self::sink) have been written.
@@ -96,6 +107,45 @@ fixed_sinks! {
     [] Memory;
     [const N: usize] [u8; N];
     [T: AsMut<[u8]> + 'static] Slice<T>;
+}
+
+impl MappedRange {
+    fn describe(&self) -> Datatype {
+        if self.mapped.imported {
+            return Datatype::imported(self.memory);
+        }
+        // SAFETY: the request holds the mapping, which gives out no reference.
+        unsafe { Datatype::shared(self.memory) }
+    }
+}
+
+impl SendBuffer for MappedRange {}
+
+impl sealed::Source for MappedRange {
+    fn contiguous(&self) -> Option<&[u8]> {
+        None
+    }
+
+    unsafe fn source(&mut self) -> Datatype {
+        self.describe()
+    }
+
+    fn mapped(&self) -> Option<&MappedRange> {
+        Some(self)
+    }
+}
+
+/// A range of a read-only mapping has no room.
+impl RecvBuffer for MappedRange {}
+
+impl sealed::Sink for MappedRange {
+    unsafe fn sink(&mut self) -> Datatype {
+        if self.mapped.writable { self.describe() } else { Datatype::EMPTY }
+    }
+
+    fn mapped(&self) -> Option<&MappedRange> {
+        Some(self)
+    }
 }
 
 /// A range of another buffer's bytes. It also lets any `AsMut<[u8]>` type be received into.

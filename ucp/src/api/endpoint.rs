@@ -1,54 +1,69 @@
-//! A worker's handle to one peer.
+//! A worker's handle to one peer: its life, and its stream.
 
+use std::cell::Cell;
 use std::fmt;
 use std::rc::Rc;
 
+use ucs::Error;
 use ucs::slab::Key;
-use ucs::{Error, Result};
 use uct::{Started, Ticket};
 
 use super::request::SendState;
-use super::slot::{Handle, run_borrowed};
-use super::worker::Shared;
-use super::{SendBuffer, SendRequest};
-use crate::engine::Datatype;
+use super::shared::Shared;
+use super::slot::Handle;
+use super::{ReadRequest, RecvBuffer, Request, SendBuffer, SendRequest};
+use crate::data::Datatype;
+use crate::engine::{Active, Engine, Notice, other_half};
 
-/// Where sends to one peer go. They are matched there in the order in which they were made.
+/// Where operations on one peer go. Its messages are matched there in the order in which they
+/// were sent.
 ///
-/// Dropping it lets its sends finish as the worker makes progress. Receiving needs no endpoint.
+/// Clones are handles to the same endpoint. Dropping the last lets its requests finish as the
+/// worker makes progress, and then closes it. Only a stream needs an endpoint to receive on.
 pub struct Endpoint {
     pub(super) worker: Rc<Shared>,
-    pub(super) link: Key,
+    pub(super) key: Key,
+    /// Its main link, once a request has found that it has one.
+    pub(super) link: Cell<Option<Key>>,
+    /// What the peer calls its pair.
+    pub(super) pair: u64,
 }
 
 impl Endpoint {
-    /// Sends `buffer` with `tag`.
-    ///
-    /// A short message completes without the peer's help. A long one completes only after a
-    /// receive has matched it.
+    /// Takes over a handle that the engine has counted.
+    pub(super) fn new(worker: &Rc<Shared>, key: Key) -> Self {
+        let engine = worker.engine.borrow();
+        let pair = engine.state.endpoints.get(key).map_or(0, |endpoint| other_half(endpoint.pair));
+        Self { worker: worker.clone(), key, link: Cell::new(engine.link_of_endpoint(key)), pair }
+    }
+
+    /// Gives the engine a request.
+    #[inline]
+    pub(super) fn submit(&self, start: impl FnOnce(&mut Engine, Key)) {
+        self.worker.with_engine(|engine| {
+            start(engine, self.key);
+            self.link.set(engine.link_of_endpoint(self.key));
+        });
+    }
+
+    /// Sends `buffer` by `inline` if that takes it, and otherwise as a request.
     #[inline(always)]
-    pub fn tag_send<B: SendBuffer>(&self, tag: u64, buffer: B) -> SendRequest<B> {
-        let inline =
-            buffer.contiguous().and_then(|bytes| self.worker.send_inline(self.link, tag, bytes));
-        SendRequest(match inline {
-            Some(Started::Done) => SendState::Sent(buffer),
-            Some(Started::Pending(ticket)) => self.await_ticket(ticket, buffer),
-            None => self.start_send(tag, false, buffer),
-        })
-    }
-
-    /// Like [`tag_send`](Self::tag_send), but completes only after a receive has matched it.
-    pub fn tag_send_sync<B: SendBuffer>(&self, tag: u64, buffer: B) -> SendRequest<B> {
-        SendRequest(self.start_send(tag, true, buffer))
-    }
-
-    /// Sends borrowed bytes, and makes progress until the send is complete, however long that is.
-    pub fn tag_send_blocking(&self, tag: u64, bytes: &[u8]) -> Result<()> {
-        let submit =
-            |send| self.worker.with_engine(|engine| engine.tag_send(self.link, false, send));
-        // SAFETY: `bytes` is borrowed for the whole call, and a send only reads.
-        #[allow(unsafe_code)]
-        unsafe { run_borrowed(&self.worker, tag, bytes.into(), submit) }.0
+    pub(super) fn send<B: SendBuffer>(
+        &self,
+        (tag, buffer): (u64, B),
+        inline: impl FnOnce(&mut Engine, Key, &[u8]) -> Option<Started>,
+        start: impl FnOnce(&mut Engine, Key, Active),
+    ) -> SendRequest<B> {
+        let bytes = self.link.get().zip(buffer.contiguous());
+        SendRequest(
+            match bytes
+                .and_then(|(link, bytes)| inline(&mut self.worker.engine.borrow_mut(), link, bytes))
+            {
+                Some(Started::Done) => SendState::Sent(buffer),
+                Some(Started::Pending(ticket)) => self.await_ticket(ticket, buffer),
+                None => self.start_send(tag, buffer, start),
+            },
+        )
     }
 
     #[inline(never)]
@@ -56,34 +71,128 @@ impl Endpoint {
         // The bytes are copied, and no code of the user's may run and make progress before the
         // ticket is waited for.
         let (handle, send) = Handle::start(&self.worker, 0, buffer, |_| Datatype::EMPTY);
-        self.worker.with_engine(|engine| engine.await_ticket(self.link, ticket, send));
+        self.worker.with_engine(|engine| engine.await_ticket(self.key, ticket, send));
         SendState::Started(handle)
     }
 
     #[inline(never)]
-    fn start_send<B: SendBuffer>(&self, tag: u64, sync: bool, buffer: B) -> SendState<B> {
-        let (handle, send) = Handle::start(&self.worker, tag, buffer, B::source);
-        self.worker.with_engine(|engine| engine.tag_send(self.link, sync, send));
+    pub(super) fn start_send<B: SendBuffer>(
+        &self,
+        tag: u64,
+        buffer: B,
+        start: impl FnOnce(&mut Engine, Key, Active),
+    ) -> SendState<B> {
+        let (handle, send) = Handle::sending(&self.worker, tag, buffer);
+        self.submit(|engine, key| start(engine, key, send));
         SendState::Started(handle)
     }
 
-    /// Why the endpoint has failed, if progress has found that it has. Its sends then fail with
-    /// the same error.
-    pub fn error(&self) -> Option<Error> {
-        self.worker.engine.borrow().state.links.get(self.link)?.error.clone()
+    /// Appends `buffer` to the stream that the peer receives on its endpoint to us.
+    ///
+    /// Our n-th endpoint to a worker and its n-th to ours share a stream in each direction, as do
+    /// a client and its server. A stream has no message boundaries.
+    pub fn stream_send<B: SendBuffer>(&self, buffer: B) -> SendRequest<B> {
+        SendRequest(self.start_send(0, buffer, Engine::stream_send))
     }
 
-    /// The protocol and transport of each size of message, as text for people.
+    /// Receives as much of the stream as has arrived, and at least one byte if there is room.
+    ///
+    /// After the last byte of a peer that has closed or failed, it fails with the cause.
+    pub fn stream_recv<B: RecvBuffer>(&self, buffer: B) -> ReadRequest<B> {
+        self.take_bytes(1, buffer)
+    }
+
+    /// Like [`stream_recv`](Self::stream_recv), but waits until `buffer` is full.
+    pub fn stream_recv_exact<B: RecvBuffer>(&self, buffer: B) -> ReadRequest<B> {
+        self.take_bytes(usize::MAX, buffer)
+    }
+
+    fn take_bytes<B: RecvBuffer>(&self, unit: usize, buffer: B) -> ReadRequest<B> {
+        let (handle, receive) = Handle::receiving(&self.worker, 0, buffer);
+        self.submit(|engine, key| engine.stream_recv(key, unit, receive));
+        ReadRequest::started(handle)
+    }
+
+    /// Completes once the endpoint is connected, its earlier puts, gets and atomics have taken
+    /// effect, and its earlier messages have left or been announced.
+    ///
+    /// It fails if the target has refused one of those puts or atomics.
+    pub fn flush(&self) -> Request {
+        Request::flush(&self.worker, Some(self.key))
+    }
+
+    /// Makes the puts, gets and atomics before it take effect before any operation after it.
+    pub fn fence(&self) {
+        self.worker.with_engine(|engine| engine.fence(self.key));
+    }
+
+    /// Closes it, for all its handles, once its requests are complete and flushed. Its stream
+    /// receives are canceled.
+    ///
+    /// It fails if something was lost, or if nothing advanced for `UCX_CLOSE_TIMEOUT`. With nothing
+    /// left to flush, it does not wait for the peer.
+    pub fn close(self) -> Request {
+        Request::start(&self.worker, |engine, close| engine.close(self.key, close))
+    }
+
+    /// Closes it at once, for all its handles. Its requests are canceled, sends that were complete
+    /// still arrive, and the peer's endpoint to us may fail.
+    pub fn abort(self) {
+        self.worker.with_engine(|engine| engine.abort(self.key));
+    }
+
+    /// Why the endpoint has failed, if progress has found that it has. Its operations then fail
+    /// with the same error.
+    pub fn error(&self) -> Option<Error> {
+        self.worker.engine.borrow().state.endpoints.get(self.key)?.error().cloned()
+    }
+
+    /// Has `handler` called once, during progress, when the endpoint has failed. It replaces an
+    /// earlier one.
+    pub fn on_error(&self, handler: impl FnOnce(Error) + 'static) {
+        let _replaced = self.worker.error_handlers.borrow_mut().insert(self.key, Box::new(handler));
+        if self.error().is_some() {
+            self.worker
+                .engine
+                .borrow_mut()
+                .state
+                .notices
+                .push_back(Notice::EndpointFailed(self.key));
+        }
+    }
+
+    /// Its lanes, and the protocol of each operation and size with the reason for that choice, as
+    /// text for people. [`flush`](Self::flush) waits until there are any.
     pub fn describe(&self) -> String {
-        let engine = self.worker.engine.borrow();
-        let table = engine.state.links.get(self.link).and_then(|link| link.table.as_ref());
-        table.map(ToString::to_string).unwrap_or_default()
+        self.worker.with_engine(|engine| engine.describe_endpoint(self.key))
     }
 }
 
+impl Clone for Endpoint {
+    fn clone(&self) -> Self {
+        if let Some(endpoint) = self.worker.engine.borrow_mut().state.endpoints.get_mut(self.key) {
+            endpoint.handles += 1;
+        }
+        Self::new(&self.worker, self.key)
+    }
+}
+
+/// Handles to the same endpoint are equal.
+impl PartialEq for Endpoint {
+    fn eq(&self, other: &Self) -> bool {
+        Rc::ptr_eq(&self.worker, &other.worker) && self.key == other.key
+    }
+}
+
+impl Eq for Endpoint {}
+
 impl Drop for Endpoint {
     fn drop(&mut self) {
-        self.worker.with_engine(|engine| engine.release(self.link));
+        let is_last = self.worker.with_engine(|engine| {
+            engine.release_endpoint(self.key);
+            engine.state.endpoints.get(self.key).is_none_or(|endpoint| endpoint.handles == 0)
+        });
+        let _handler = is_last.then(|| self.worker.error_handlers.borrow_mut().remove(&self.key));
     }
 }
 

@@ -8,8 +8,9 @@ use ucs::{Error, Result, Status};
 use super::slot::Handle;
 use super::{RecvBuffer, SendBuffer};
 use crate::TagInfo;
+use crate::engine::Outcome;
 
-/// A send, and the buffer that it owns.
+/// A send or a put, and the buffer that it owns.
 ///
 /// Dropping it lets the send carry on as the worker makes progress, and drops the buffer after
 /// that. Forgetting it does the same but leaks.
@@ -40,6 +41,17 @@ impl<B: SendBuffer> SendRequest<B> {
         }
     }
 
+    /// Asks that a tagged message that no receive has matched be withdrawn, or an active message
+    /// of which nothing has gone. Anything else is left as it is.
+    ///
+    /// The send still has one outcome, which may need the peer's answer: `Canceled` if the message
+    /// will never be received, success if it has been or can be, or the endpoint's error.
+    pub fn cancel(&self) {
+        if let SendState::Started(handle) = &self.0 {
+            handle.cancel_send();
+        }
+    }
+
     /// Makes progress until the send is complete, and gives back the buffer.
     ///
     /// Success means that the message needs nothing more of this process. Only for a synchronous
@@ -49,8 +61,8 @@ impl<B: SendBuffer> SendRequest<B> {
         match self.0 {
             SendState::Sent(buffer) => (Ok(()), buffer),
             SendState::Started(handle) => {
-                let (result, _, buffer) = handle.wait();
-                (result, buffer)
+                let (outcome, buffer) = handle.wait();
+                (outcome.result, buffer)
             }
         }
     }
@@ -87,9 +99,9 @@ impl<B: RecvBuffer> RecvRequest<B> {
     /// An unmatched receive belongs to no peer, so no peer's death ends this wait.
     #[inline(always)]
     pub fn wait(self) -> (Result<TagInfo, RecvError>, B) {
-        let (result, info, mut buffer) = self.0.wait();
-        let result = RecvError::outcome(result, info);
-        if result.is_ok() {
+        let (outcome, mut buffer) = self.0.wait();
+        let result = RecvError::outcome(outcome);
+        if let Ok(info) = result {
             // SAFETY: a receive succeeds only when the whole message is in its buffer.
             #[allow(unsafe_code)]
             unsafe {
@@ -114,7 +126,8 @@ pub enum RecvError {
 
 impl RecvError {
     #[inline(always)]
-    pub(super) fn outcome(result: Result<()>, info: TagInfo) -> Result<TagInfo, Self> {
+    pub(super) fn outcome(Outcome { result, tag, len }: Outcome) -> Result<TagInfo, Self> {
+        let info = TagInfo { tag, len };
         result.map(|()| info).map_err(|error| match error.status() {
             Status::Truncated => Self::Truncated(info),
             Status::Canceled => Self::Canceled,

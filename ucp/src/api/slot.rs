@@ -1,4 +1,4 @@
-//! The memory of a Rust request: the engine's part, then the buffer that it owns.
+//! The memory of a Rust request: the buffer that it owns, then the engine's part.
 //!
 //! The buffer is in the worker's pool and not in the user's handle, so forgetting the handle
 //! only leaks, and moving it moves nothing that the engine points to.
@@ -8,13 +8,14 @@ use std::marker::PhantomData;
 use std::mem::{ManuallyDrop, MaybeUninit};
 use std::ptr::NonNull;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ucs::Error;
-
-use super::worker::Shared;
-use crate::TagInfo;
-use crate::engine::{Active, Callback, Datatype, Request};
+use super::shared::Shared;
+use super::{RecvBuffer, SendBuffer};
+use crate::data::Datatype;
+use crate::engine::{Active, Callback, Outcome, Request};
+use crate::memory::Mapped;
 
 /// Holds a buffer's handle. A larger one, such as a long array, is boxed.
 #[repr(C, align(16))]
@@ -22,11 +23,12 @@ struct Storage(MaybeUninit<[u8; 64]>);
 
 #[repr(C)]
 pub(super) struct Slot {
-    request: Request,
     storage: Storage,
+    request: Request,
 }
 
-const _: () = assert!(size_of::<Slot>() <= 256, "a request takes four cache lines");
+const _: () =
+    assert!(size_of::<Slot>() <= 448, "a request takes seven cache lines, and most use four");
 
 const fn fits_inline<B>() -> bool {
     size_of::<B>() <= size_of::<Storage>() && align_of::<B>() <= align_of::<Storage>()
@@ -35,6 +37,12 @@ const fn fits_inline<B>() -> bool {
 #[inline(always)]
 fn storage_of<T>(slot: NonNull<Slot>) -> *mut T {
     slot.as_ptr().wrapping_byte_add(std::mem::offset_of!(Slot, storage)).cast()
+}
+
+#[inline(always)]
+fn request_of(slot: NonNull<Slot>) -> NonNull<Request> {
+    // SAFETY: the field is within the slot.
+    unsafe { slot.byte_add(std::mem::offset_of!(Slot, request)).cast() }
 }
 
 /// Takes the buffer out of a slot, and returns the slot to its pool.
@@ -58,11 +66,12 @@ unsafe fn vacate<B>(worker: &Shared, slot: NonNull<Slot>) -> B {
 
 /// The callback of a request whose handle was dropped.
 unsafe fn discard<B>(request: NonNull<Request>, worker: *const ()) {
-    // SAFETY: the request has finished and heads a slot that holds a `B`. Only its worker calls
+    // SAFETY: the request has finished and is in a slot that holds a `B`. Only its worker calls
     // this, so that is alive.
     unsafe {
         drop(request.as_ref().take_outcome());
-        drop(vacate::<B>(&*worker.cast(), request.cast()));
+        let slot = request.byte_sub(std::mem::offset_of!(Slot, request)).cast();
+        drop(vacate::<B>(&*worker.cast(), slot));
     }
 }
 
@@ -76,10 +85,19 @@ impl<B> Drop for Unstarted<'_, B> {
     }
 }
 
+/// A mapping of another context means nothing to this one's domains, and counts as plain memory.
+#[inline(always)]
+fn holding(worker: &Shared, mut request: Active, mapping: Option<Arc<Mapped>>) -> Active {
+    if let Some(mapping) = mapping.filter(|mapping| mapping.is_of(&worker.context)) {
+        request.hold().mapping = Some(mapping);
+    }
+    request
+}
+
 /// The user's side of a request that owns a `B`.
 pub(super) struct Handle<B: 'static> {
     slot: NonNull<Slot>,
-    worker: Rc<Shared>,
+    pub(super) worker: Rc<Shared>,
     buffer: PhantomData<B>,
 }
 
@@ -110,14 +128,36 @@ impl<B> Handle<B> {
         let data = unsafe { describe(&mut *place) };
         std::mem::forget(guard);
         // SAFETY: the slot is vacated only after that, and the pool leaks a slot that never is.
-        let request = unsafe { Request::start(slot.cast(), tag, data) };
+        let request = unsafe { Request::start(request_of(slot), tag, data) };
         (Self { slot, worker: worker.clone(), buffer: PhantomData }, request)
+    }
+
+    /// Starts a request that sends from `buffer`.
+    #[inline(always)]
+    pub(super) fn sending(worker: &Rc<Shared>, tag: u64, buffer: B) -> (Self, Active)
+    where
+        B: SendBuffer,
+    {
+        let mapping = buffer.mapped().map(|range| range.mapped.clone());
+        let (handle, request) = Self::start(worker, tag, buffer, B::source);
+        (handle, holding(worker, request, mapping))
+    }
+
+    /// Starts a request that receives into `buffer`.
+    #[inline(always)]
+    pub(super) fn receiving(worker: &Rc<Shared>, tag: u64, buffer: B) -> (Self, Active)
+    where
+        B: RecvBuffer,
+    {
+        let mapping = buffer.mapped().map(|range| range.mapped.clone());
+        let (handle, request) = Self::start(worker, tag, buffer, B::sink);
+        (handle, holding(worker, request, mapping))
     }
 
     #[inline(always)]
     fn request(&self) -> &Request {
-        // SAFETY: the slot begins with a request for as long as it has a handle.
-        unsafe { self.slot.cast().as_ref() }
+        // SAFETY: the slot has a request for as long as it has a handle.
+        unsafe { request_of(self.slot).as_ref() }
     }
 
     /// Makes progress until the request has finished or `timeout` has passed, and says which.
@@ -131,17 +171,20 @@ impl<B> Handle<B> {
         self.request().is_finished()
     }
 
-    /// Cancels the request if it is an unmatched receive, and says whether it was.
+    /// Cancels the request if it is a receive that has taken nothing, and says whether it was.
     pub(super) fn cancel(&self) -> bool {
-        let mut engine = self.worker.engine.borrow_mut();
-        // SAFETY: we hold the engine, so it is in no other call.
-        let posted = unsafe { self.request().posted_for() };
-        posted.map(|posted| engine.tag_cancel(posted, self.slot.cast())).is_some()
+        // SAFETY: the request is this worker's, and lives as long as its handle.
+        unsafe { self.worker.engine.borrow_mut().cancel_receive(request_of(self.slot)) }
+    }
+
+    pub(super) fn cancel_send(&self) {
+        // SAFETY: as for `cancel`.
+        self.worker.with_engine(|engine| unsafe { engine.cancel_send(request_of(self.slot)) });
     }
 
     /// Makes progress until the request has finished, and takes it apart.
     #[inline(always)]
-    pub(super) fn wait(self) -> (Result<(), Error>, TagInfo, B) {
+    pub(super) fn wait(self) -> (Outcome, B) {
         if !self.is_finished() {
             self.worker.progress_until(None, self.request());
         }
@@ -149,9 +192,9 @@ impl<B> Handle<B> {
         // SAFETY: the request has finished and has no callback. `this` is not dropped, so its
         // fields are taken once.
         unsafe {
-            let (result, tag, len) = this.request().take_outcome();
+            let outcome = this.request().take_outcome();
             let worker = std::ptr::read(&this.worker);
-            (result, TagInfo { tag, len }, vacate(&worker, this.slot))
+            (outcome, vacate(&worker, this.slot))
         }
     }
 }
@@ -161,7 +204,7 @@ impl<B> Drop for Handle<B> {
         let worker = Rc::as_ptr(&self.worker).cast();
         if self.is_finished() || self.cancel() {
             // SAFETY: it has finished, has no callback, and this was its handle.
-            unsafe { discard::<B>(self.slot.cast(), worker) };
+            unsafe { discard::<B>(request_of(self.slot), worker) };
         } else {
             self.request().set_callback(Callback { function: discard::<B>, argument: worker });
         }
@@ -177,7 +220,7 @@ pub(super) unsafe fn run_borrowed(
     tag: u64,
     memory: uct::IoVec,
     submit: impl FnOnce(Active),
-) -> (Result<(), Error>, TagInfo) {
+) -> Outcome {
     struct Drain<'a>(&'a Handle<uct::IoVec>);
 
     impl Drop for Drain<'_> {
@@ -195,6 +238,5 @@ pub(super) unsafe fn run_borrowed(
     submit(request);
     worker.progress_until(None, handle.request());
     drop(drain);
-    let (result, info, _) = handle.wait();
-    (result, info)
+    handle.wait().0
 }

@@ -1,110 +1,192 @@
-//! Holding and releasing links, and the one path by which a link ends, for whatever reason.
+//! Letting go of links, and the one path by which a link ends, for whatever reason.
 
-use std::rc::Rc;
+use std::time::Duration;
 
+use ucs::config::Value;
 use ucs::slab::Key;
 use ucs::{Error, Status, error, log};
-use uct::Endpoint;
 
-use super::link::Holding;
-use super::{Engine, Queue, Step};
-use crate::protocol::Table;
+use super::{Engine, Landing, Link, Release, Step, Task, Timer};
+use crate::wire::{self, Frame, Ping};
+
+/// How long a link that nothing holds is given to connect, so that it can be released in order.
+const PATIENCE_WITH_UNUSED: Duration = Duration::from_secs(30);
 
 impl Engine {
-    /// Gives a user's endpoint the link of a transport endpoint, which the peer may have made.
-    pub(crate) fn hold(&mut self, interface: usize, endpoint: Endpoint, table: Rc<Table>) -> Key {
-        let key = self.state.link_for(interface, endpoint);
-        if let Some(link) = self.state.links.get_mut(key) {
-            (link.holding, link.table) = (Holding::Yes, Some(table));
-            link.update_inline_limit();
+    /// One of a link's holders lets go of it.
+    pub(crate) fn release_link(&mut self, key: Key) {
+        let Some(link) = self.state.links.get_mut(key) else { return };
+        (link.holders, link.owner, link.racer) = (link.holders - 1, None, None);
+        if !link.proven {
+            self.timers.set(PATIENCE_WITH_UNUSED, Timer::Unused(key));
         }
-        key
+        self.state.work.schedule(Task::Transmit(key));
     }
 
-    /// The user's endpoint is gone. Its sends carry on.
-    pub(crate) fn release(&mut self, key: Key) {
+    /// None of our requests is left on a link that is closing, or that nothing holds.
+    #[inline(never)]
+    pub(super) fn wind_down(&mut self, key: Key) {
+        self.finish_closes(key);
         let Some(link) = self.state.links.get_mut(key) else { return };
-        link.holding = Holding::Releasing;
-        if link.error.is_some() {
-            self.state.links.remove(key);
-        } else {
-            self.transmit(key);
-            self.flush_replies(key);
+        if link.holders > 0 || !link.is_quiet() {
+            return;
         }
-    }
-
-    pub(super) fn lane_closed(&mut self, key: Key, interface: usize, error: Error) {
-        let Some(link) = self.state.links.get_mut(key) else { return };
-        let Some(place) = link.others.iter().position(|lane| lane.interface == interface) else {
-            return self.fail(key, error.context(self.interfaces[interface].device()));
-        };
-        log!(Diag, "no longer reading through {}: {error}", self.interfaces[interface].device());
-        let mut lane = link.others.swap_remove(place);
-        while let Some(receive) = lane.in_flight.pop().or_else(|| lane.gets.pop()) {
-            link.fall_back_to_stream(receive);
+        let is_mute = !self.ports[link.interface].carries_messages;
+        if link.release == Release::Owed && !is_mute {
+            link.release = Release::Sent;
+            return self.state.say(key, Frame::Release(wire::Release { reserved: 0 }));
         }
-        self.state.route(interface, lane.endpoint, None);
-        self.transmit(key);
+        if is_mute || link.peer_released && link.debts == 0 && link.controls.is_empty() {
+            self.end_link(key, error!(ConnectionReset, "the peer has closed its endpoint"));
+        } else if link.release == Release::Sent {
+            // The peer may have one of them for its main link, and ours for a side link.
+            self.give_up_sides(key);
+        }
     }
 
     /// Ends a link: stops the transports' access to its buffers, then finishes each of its
     /// requests. Unmatched receives belong to the worker, and stay posted.
     #[cold]
-    pub(crate) fn fail(&mut self, key: Key, error: Error) {
+    pub(crate) fn end_link(&mut self, key: Key, error: Error) {
+        let Some(mut link) = self.state.remove_link(key) else { return };
+        self.interfaces[link.interface].close(link.endpoint);
+        if error.status() == Status::Io {
+            log!(Diag, "closed a connection: {error}");
+        }
+        let ours = self.state.waiting.iter().take(if link.questions > 0 { usize::MAX } else { 0 });
+        let names: Vec<_> =
+            ours.filter(|(_, w)| w.link == Some(key)).map(|(name, _)| name).collect();
+        self.end_companions(&link, &names, &error);
+
         let state = &mut self.state;
-        let Some(link) = state.links.get_mut(key).filter(|link| link.error.is_none()) else {
-            return;
-        };
-        let (held, had_obligations) = (link.holding == Holding::Yes, link.obligations > 0);
-        if held || had_obligations || error.status() == Status::Io {
-            log!(Diag, "an endpoint failed: {error}");
+        if let Some(Landing::Bytes { endpoint, receive, .. }) = link.landing.take() {
+            state.on_bytes_landed(endpoint, receive, 0);
         }
-
-        let mut queues = Vec::new();
-        for lane in link.lanes() {
-            self.interfaces[lane.interface].close(lane.endpoint);
-            state.routes[lane.interface][lane.endpoint.0.index()] = None;
-            queues.extend([&mut lane.in_flight, &mut lane.gets].map(std::mem::take));
-        }
-        queues.extend([&mut link.replies, &mut link.streams, &mut link.sends].map(std::mem::take));
-        let assembly = link.assembly.take();
-        (link.error, link.inline_limit, link.reads) = (Some(error.clone()), 0, Default::default());
-
-        let mut answerless = Queue::default();
-        if had_obligations {
-            let ours = state.waiting.iter().filter(|(_, waiting)| waiting.link == key);
-            let names: Vec<_> = ours.map(|(name, _)| name).collect();
-            names
-                .into_iter()
-                .filter_map(|name| state.stop_waiting(name))
-                .for_each(|r| answerless.push(r));
-            state.lose_arrivals(key, assembly, &error);
-        }
-        for mut queue in [answerless].into_iter().chain(queues) {
-            while let Some(request) = queue.pop() {
-                match request.step {
-                    // It has its message. Only the sender misses the news.
-                    Step::Acknowledge => state.finished.succeed(request),
-                    _ => state.finished.add(request, Err(error.clone())),
-                }
+        // A piece that finishes now finds its whole gone, and no piece is left to outlive one.
+        let waiting: Vec<_> = names.iter().filter_map(|&name| state.stop_waiting(name)).collect();
+        let mut has_lost_work = link.order.has_unflushed();
+        for request in link.take_all().chain(waiting) {
+            if matches!(request.step, Step::Acknowledge) {
+                // It has its message. Only the sender misses the news.
+                state.work.finish(request);
+            } else {
+                has_lost_work |= request.endpoint.is_some();
+                state.work.fail(request, error.clone());
             }
         }
-        if !held {
-            state.links.remove(key);
+        for mut close in std::mem::take(&mut link.closers) {
+            if has_lost_work {
+                close.doom(error.clone());
+            }
+            state.work.finish(close);
         }
+        self.state.lose_arrivals(key, &mut link, &error);
+
+        for &endpoint in &link.senders {
+            if let Some(endpoint) = self.state.endpoints.get_mut(endpoint) {
+                endpoint.flushed = endpoint.submitted;
+                endpoint.submitted += u64::from(has_lost_work);
+            }
+            self.state.endpoints.list_as_busy(endpoint);
+            self.end_endpoint(endpoint, error.clone());
+        }
+        if let Some(endpoint) = link.inlet_of {
+            self.state.end_inlet(endpoint, error.clone());
+        }
+        if let Some(owner) = link.owner {
+            self.on_side_ended(owner, key, &link, &error);
+        }
+        if let Some(endpoint) = link.racer {
+            self.on_runner_lost(endpoint, key, error);
+        }
+    }
+
+    /// Ends the other links through which the buffers of an ended link's requests can be reached,
+    /// and lets go of its idle side links.
+    fn end_companions(&mut self, link: &Link, names: &[Key], error: &Error) {
+        for side in link.lanes.iter().flat_map(|lanes| lanes.side_links()) {
+            match self.state.links.get_mut(side).filter(|side| !side.is_quiet()) {
+                Some(busy) => {
+                    busy.owner = None;
+                    self.end_link(side, error.clone());
+                }
+                None => self.release_link(side),
+            }
+        }
+        if names.is_empty() {
+            return;
+        }
+        let is_offered = |name: &Key| {
+            let step = self.state.waiting.get(*name).map(|waiting| waiting.request.step);
+            matches!(step, Some(Step::AwaitReceiver { announced: true, .. }))
+        };
+        let has_offers = names.iter().any(is_offered);
+        let is_companion = |other: &Link| match other.landing {
+            Some(Landing::Data { receiver, .. }) if names.contains(&receiver) => true,
+            _ => {
+                has_offers
+                    && other.is_peers_rail
+                    && other.peer_worker() == link.peer_worker()
+                    && self.interfaces[other.interface].capabilities().one_sided
+            }
+        };
+        let companions = self.state.links.iter().filter(|(_, other)| is_companion(other));
+        for key in companions.map(|(key, _)| key).collect::<Vec<_>>() {
+            self.end_link(key, error.clone());
+        }
+    }
+
+    pub(crate) fn ping(&mut self, key: Key) {
+        if self
+            .state
+            .links
+            .get_mut(key)
+            .is_some_and(|link| !std::mem::replace(&mut link.pinged, true))
+        {
+            self.state.say(key, Frame::Ping(Ping { reserved: 0 }));
+        }
+    }
+
+    /// Starts to apply `UCX_PEER_TIMEOUT` to a link.
+    pub(super) fn watch_peer(&mut self, link: Key) {
+        let timeout = self.state.context.config().peer_timeout;
+        if timeout != Duration::MAX {
+            self.timers.set(timeout / 5, Timer::Silence { link, strikes: 0 });
+        }
+    }
+
+    /// Counts looks and not time, so that our own absence is not held against the peer.
+    pub(super) fn time_silence(&mut self, key: Key, strikes: u8) {
+        let Some(link) = self.state.links.get(key).filter(|link| link.holders > 0) else { return };
+        let strikes = if link.pinged { strikes + 1 } else { 0 };
+        let timeout = self.state.context.config().peer_timeout;
+        if strikes < 5 {
+            self.ping(key);
+            return self.timers.set(timeout / 5, Timer::Silence { link: key, strikes });
+        }
+        let timeout = timeout.to_text();
+        let error =
+            error!(EndpointTimeout, "the peer made no progress for UCX_PEER_TIMEOUT={timeout}");
+        self.end_link(key, error);
     }
 
     /// Finishes every request and closes every interface.
     pub(crate) fn shut_down(&mut self) {
         let error = error!(Canceled, "the worker was dropped");
-        let keys: Vec<_> = self.state.links.iter().map(|(key, _)| key).collect();
-        for key in keys {
-            self.flush_replies(key);
-            self.fail(key, error.clone());
+        let links: Vec<_> = self.state.links.iter().map(|(key, _)| key).collect();
+        for key in links {
+            self.push_out(key);
+            self.end_link(key, error.clone());
         }
-        for receive in self.state.tags.take_all_posted() {
-            self.state.finished.add(receive, Err(error.clone()));
+        let endpoints: Vec<_> = self.state.endpoints.iter().map(|(key, _)| key).collect();
+        for key in endpoints {
+            self.state.cancel_stream(key);
+            self.end_endpoint(key, error.clone());
         }
+        self.settle(false);
+        self.state.cancel_all_posted(&error);
+        self.state.notices.clear();
         self.interfaces.clear();
+        self.sockets = None;
     }
 }

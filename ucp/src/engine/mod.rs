@@ -1,113 +1,61 @@
 //! The core of a worker, under whichever front: its state, and the progress loop.
 //!
-//! The engine calls no code of the user's but its logger. Callbacks are queued, for the front to
-//! call once it has let go of the engine.
+//! The engine calls no code of the user's but its logger and the functions of generic datatypes.
+//! Callbacks and notices are queued, for the front to act on once it has let go of the engine.
 
-mod datatype;
+mod close;
+mod endpoint;
 mod lifecycle;
 mod link;
+mod outlet;
 mod receive;
 mod request;
+mod state;
+mod step;
+mod timer;
 mod transmit;
+mod wakeup;
+mod work;
 
 use std::rc::Rc;
-use std::sync::Arc;
 use std::time::Instant;
 
-pub(crate) use datatype::{Datatype, Segments};
-pub(crate) use link::{Landing, Lane, Link};
-pub(crate) use receive::{FollowUp, Violation};
-pub(crate) use request::{Active, Callback, Finished, Grant, Operation, Queue, Request, Step};
-pub(crate) use transmit::{Outlet, Sent};
+pub(crate) use endpoint::{EndpointState, Endpoints, TIED, Way, other_half};
+pub(crate) use link::{Line, Link, Peer, Release};
+pub(crate) use outlet::{Outlet, Sent};
+pub(crate) use receive::{Landing, Violation};
+pub(crate) use request::{Active, Callback, Operation, Outcome, Queue, Request};
+pub(crate) use state::{Notice, State};
+pub(crate) use step::{Kind, Rma, Step, Urge};
+pub(crate) use timer::{Timer, Timers};
 use ucs::config::Value;
-use ucs::slab::{Key, Slab};
+use ucs::slab::Key;
 use ucs::time::Pacer;
-use ucs::{Result, Status, error};
-use uct::{Endpoint, Interface, InterfaceParams, MemoryDomain};
+use ucs::{Result, error};
+use uct::{Interface, InterfaceParams};
+pub use wakeup::Signal;
+use wakeup::Wakeup;
+pub(crate) use work::{Sequel, Task, Work};
 
-use crate::Context;
-use crate::memory::KeyCache;
-use crate::protocol::{Table, zcopy_threshold};
-use crate::tag::Tags;
-use crate::wireup::{Configuration, carries_messages};
+use crate::address::{Card, Entry, Identity};
+use crate::protocol::{Tables, zcopy_threshold};
+use crate::wireup::{Sockets, carries_messages, traits_of};
+use crate::{Address, Context};
+
+/// What a worker is made with.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Options {
+    pub(crate) wakeup: bool,
+    /// Requests report only a status, and hold nothing once they have finished.
+    pub(crate) terse: bool,
+}
 
 /// What we keep beside each interface.
 pub(crate) struct Port {
-    pub(crate) domain: Arc<dyn MemoryDomain>,
-    pub(crate) address: Vec<u8>,
+    /// The index of its domain.
+    pub(crate) domain: usize,
+    pub(crate) carries_messages: bool,
     pub(crate) zcopy_from: usize,
-}
-
-/// A request that waits for a message that names it.
-pub(crate) struct Waiting {
-    /// Only this link's peer may name it.
-    pub(crate) link: Key,
-    pub(crate) request: Active,
-}
-
-/// All that an event handler may change while the event borrows its interface.
-#[derive(Default)]
-pub(crate) struct State {
-    pub(crate) links: Slab<Link>,
-    pub(crate) tags: Tags,
-    /// Its keys go on the wire. A late or forged one misses.
-    pub(crate) waiting: Slab<Waiting>,
-    pub(crate) finished: Finished,
-    /// The link of each transport endpoint, by interface and by the endpoint's index.
-    routes: Vec<Vec<Option<Key>>>,
-}
-
-impl State {
-    #[inline]
-    fn link_of(&self, interface: usize, endpoint: Endpoint) -> Option<Key> {
-        *self.routes[interface].get(endpoint.0.index())?
-    }
-
-    fn route(&mut self, interface: usize, endpoint: Endpoint, link: Option<Key>) {
-        let (routes, index) = (&mut self.routes[interface], endpoint.0.index());
-        if routes.len() <= index {
-            routes.resize(index + 1, None);
-        }
-        routes[index] = link;
-    }
-
-    /// The link of an endpoint, made now if the endpoint is new.
-    fn link_for(&mut self, interface: usize, endpoint: Endpoint) -> Key {
-        self.link_of(interface, endpoint).unwrap_or_else(|| {
-            let key = self.links.insert(Link::new(interface, endpoint));
-            self.route(interface, endpoint, Some(key));
-            key
-        })
-    }
-
-    /// Gives a link another lane, unless the transport has handed us one that a link is using.
-    pub(crate) fn add_lane(&mut self, key: Key, lane: Lane) -> Result<()> {
-        if self.link_of(lane.interface, lane.endpoint).is_some() {
-            return Err(error!(AlreadyExists, "the peer is using that connection for messages"));
-        }
-        self.route(lane.interface, lane.endpoint, Some(key));
-        self.links.get_mut(key).ok_or(Status::NotConnected)?.others.push(lane);
-        Ok(())
-    }
-
-    /// The request that the peer of `link` calls `name`.
-    #[inline]
-    pub(crate) fn named(&mut self, link: Key, name: u64) -> Result<(Key, &mut Active), Violation> {
-        let found = Key::from_bits(name).and_then(|key| Some((key, self.waiting.get_mut(key)?)));
-        match found {
-            Some((key, waiting)) if waiting.link == link => Ok((key, &mut waiting.request)),
-            _ => Err(Violation("names a request that does not exist")),
-        }
-    }
-
-    #[inline]
-    pub(crate) fn stop_waiting(&mut self, key: Key) -> Option<Active> {
-        let Waiting { link, request } = self.waiting.remove(key)?;
-        if let Some(link) = self.links.get_mut(link) {
-            link.obligations -= 1;
-        }
-        Some(request)
-    }
 }
 
 pub(crate) struct Engine {
@@ -117,39 +65,60 @@ pub(crate) struct Engine {
     pacer: Pacer,
     /// Links that stopped sending only to give others a turn.
     backlog: Vec<Key>,
-    pub(crate) tables: Vec<(Configuration, Rc<Table>)>,
-    pub(crate) allocations: KeyCache,
-    /// Room to build a key and an offer in.
+    pub(crate) timers: Timers,
+    pub(crate) sockets: Option<Sockets>,
+    wakeup: Option<Wakeup>,
+    pub(crate) tables: Tables,
+    /// Room to build a key and the offers in.
     pub(crate) scratch: [Vec<u8>; 2],
-    pub(crate) context: Context,
+    pub(crate) card: Rc<Card>,
+    pub(crate) address: Address,
 }
 
 impl Engine {
-    pub(crate) fn new(context: &Context) -> Result<Self> {
-        let (resources, params) = (context.resources(), InterfaceParams::default());
-        let interfaces = resources.iter().map(|r| r.open(&params)).collect::<Result<Vec<_>>>()?;
-        if !interfaces.iter().any(carries_messages) {
+    pub(crate) fn new(context: &Context, options: Options) -> Result<Self> {
+        let mut params = InterfaceParams::default();
+        params.wakeup = options.wakeup;
+        let (mut interfaces, mut ports, mut entries) = (Vec::new(), Vec::new(), Vec::new());
+        for (resource, domain) in context.resources() {
+            let interface = resource.open(&params)?;
+            let (device, lane) = (interface.device(), interface.capabilities());
+            let attributes = &context.domains()[*domain].attributes;
+            ports.push(Port {
+                domain: *domain,
+                carries_messages: carries_messages(lane),
+                zcopy_from: zcopy_threshold(lane, attributes, context.config()),
+            });
+            entries.push(Entry {
+                transport: device.transport.into(),
+                device: device.name.clone(),
+                traits: traits_of(&interface, *domain),
+                address: interface.address(),
+            });
+            interfaces.push(interface);
+        }
+        if !ports.iter().any(|port| port.carries_messages) {
             let transports = context.config().uct.transports.to_text();
             return Err(error!(
                 NoDevice,
                 "UCX_TLS={transports} leaves no transport that carries messages"
             ));
         }
-        let ports = resources.iter().zip(&interfaces).map(|(resource, interface)| Port {
-            domain: resource.domain.clone(),
-            address: interface.address(),
-            zcopy_from: zcopy_threshold(interface.capabilities(), context.config()),
-        });
+        let (host, worker) = (ucs::sys::host_id(), ucs::sys::random());
+        let card = Card { identity: Identity { host, context: context.id(), worker }, entries };
         Ok(Self {
-            state: State { routes: vec![Vec::new(); interfaces.len()], ..State::default() },
-            ports: ports.collect(),
+            state: State::new(context, Work::new(!options.terse)),
+            wakeup: options.wakeup.then(|| Wakeup::new(&interfaces)).transpose()?,
             interfaces,
+            ports,
             pacer: Pacer::default(),
             backlog: Vec::new(),
-            tables: Vec::new(),
-            allocations: KeyCache::default(),
+            timers: Timers::default(),
+            sockets: None,
+            tables: Tables::default(),
             scratch: Default::default(),
-            context: context.clone(),
+            address: card.pack(),
+            card: card.into(),
         })
     }
 
@@ -157,24 +126,39 @@ impl Engine {
     #[inline]
     pub(crate) fn progress(&mut self) -> usize {
         if let Some(now) = self.pacer.tick() {
-            self.service(now);
+            return self.progress_at(now);
         }
+        self.poll_all()
+    }
+
+    /// A progress call that also looks at what only time or a system call can tell.
+    #[inline(never)]
+    fn progress_at(&mut self, now: Instant) -> usize {
+        self.interfaces.iter_mut().for_each(|interface| interface.service(now));
+        // Timers come last, so that what has arrived in time counts.
+        let count = self.poll_all() + self.serve_sockets(now) + self.fire_timers(now);
+        self.settle(false);
+        count
+    }
+
+    #[inline(always)]
+    fn poll_all(&mut self) -> usize {
         let mut count = 0;
         if !self.backlog.is_empty() {
             count += self.resume_backlog();
         }
         let mut unfinished = 0u64;
         for (index, interface) in self.interfaces.iter_mut().enumerate() {
-            let needs_polling = interface.skim(|_, id, data| {
-                let taken = self.state.take_eager(id, data);
-                count += usize::from(taken);
-                taken
+            let needs_polling = interface.skim(|endpoint, id, data| {
+                self.state.on_message(index, endpoint, id, data);
+                count += 1;
+                true
             });
             if needs_polling {
                 unfinished |= 1 << (index % 64);
             }
         }
-        if unfinished != 0 {
+        if unfinished != 0 || self.state.work.pending {
             count += self.poll(unfinished);
         }
         self.pacer.note_work(count);
@@ -184,20 +168,94 @@ impl Engine {
     /// Polls the interfaces whose index, modulo 64, is a bit of `chosen`.
     #[inline(never)]
     fn poll(&mut self, chosen: u64) -> usize {
+        self.settle(false);
         let mut count = 0;
         for index in (0..self.interfaces.len()).filter(|index| chosen >> (index % 64) & 1 != 0) {
             while let Some(event) = self.interfaces[index].poll() {
                 count += 1;
-                if let Some((link, follow_up)) = self.state.handle(index, event) {
-                    self.follow_up(link, follow_up);
+                if let Some((link, header)) = self.state.on_event(index, event) {
+                    self.land(link, header);
                 }
+                self.settle(false);
             }
         }
         count
     }
 
+    /// Whether a front, after a call, has to [`settle`](Self::settle) and run callbacks.
+    #[inline(always)]
+    pub(crate) fn is_unsettled(&self) -> bool {
+        self.state.work.pending
+    }
+
+    /// Carries out the tasks that wait. With `push`, what they send is not gathered, since a user
+    /// who caused it may not make progress soon.
+    #[inline(always)]
+    pub(crate) fn settle(&mut self, push: bool) {
+        if self.state.work.pending {
+            self.run_tasks(push);
+        }
+    }
+
     #[inline(never)]
-    fn service(&mut self, now: Instant) {
-        self.interfaces.iter_mut().for_each(|interface| interface.service(now));
+    fn run_tasks(&mut self, push: bool) {
+        while let Some(task) = self.state.work.next_task() {
+            match task {
+                Task::Transmit(link) => {
+                    if self.transmit(link) && push {
+                        self.push_out(link);
+                    }
+                }
+                Task::Fail(link, error) => self.end_link(link, error),
+                Task::Deliver(arrival, receive) => self.deliver(arrival, receive),
+                Task::Stripe { name, len, rails } => self.stripe(name, len, rails),
+                Task::Redo(link, request) => self.redo(link, request),
+                Task::Continue(sequel, outcome) => self.carry_on(sequel, outcome),
+                Task::Connect(endpoint) => self.advance_connect(endpoint, false),
+                Task::Hangup(endpoint, error) => self.end_endpoint(endpoint, error),
+                Task::Regrant => self.state.regrant(),
+            }
+        }
+    }
+
+    fn carry_on(&mut self, sequel: Sequel, outcome: Outcome) {
+        let state = &mut self.state;
+        match sequel {
+            Sequel::Nothing => {}
+            Sequel::Piece(name) => self.end_piece(name, outcome.result),
+            Sequel::Placed { buffer, offset } => state.on_placed(buffer, offset, outcome),
+            Sequel::Greeted(link) => state.on_greeted(link),
+            Sequel::Served(link) => {
+                if let Some(link) = state.links.get_mut(link) {
+                    link.serving -= 1;
+                }
+            }
+            Sequel::Settled(link) => state.on_settled(link, outcome.result),
+            Sequel::Barrier { link, is_fence } => state.on_barrier(link, is_fence, outcome.result),
+            Sequel::Flushed { whole, endpoint, through } => {
+                if let Some(endpoint) = state.endpoints.get_mut(endpoint) {
+                    endpoint.flushed = endpoint.flushed.max(through);
+                }
+                self.end_piece(whole, outcome.result);
+            }
+        }
+    }
+
+    /// One of the things that the request called `name` waits for has ended.
+    fn end_piece(&mut self, name: Key, result: Result<()>) {
+        let Some(waiting) = self.state.waiting.get_mut(name) else { return };
+        if let Err(error) = result {
+            waiting.request.doom(error);
+        }
+        waiting.pieces -= 1;
+        let (0, link) = (waiting.pieces, waiting.link) else { return };
+        let Some(request) = self.state.stop_waiting(name) else { return };
+        match (request.step, link) {
+            (Step::Reading, Some(link)) => self.finish_reading(link, request),
+            (Step::Flushing { operations }, Some(link)) => {
+                self.state.finish_flush(link, operations, request);
+            }
+            _ => self.state.work.finish(request),
+        }
     }
 }

@@ -1,181 +1,221 @@
 //! Turning transport events into the steps of requests.
-//!
-//! An event borrows its interface, so a handler cannot send. It returns a [`FollowUp`] instead,
-//! which is carried out before the next event.
+
+use std::sync::Arc;
 
 use ucs::codec::Field;
+use ucs::error;
 use ucs::slab::Key;
-use ucs::{Error, error};
-use uct::{Event, Ticket};
+use uct::{Endpoint, Event};
 
-use super::{Active, Engine, Landing, State};
-use crate::wire::{Eager, Frame, Header};
+use super::{Active, Engine, Link, State, Task};
+use crate::data::Segments;
+use crate::memory::Pages;
+use crate::wire::{Eager, Frame, Header, Pong};
+
+/// The most answers that a peer may have us owe it. It keeps to a quarter of this.
+const MAX_SERVING: usize = 4 * crate::rma::MAX_QUERIES;
 
 /// What a peer did that the protocol does not allow. It completes "a message that".
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Violation(pub(crate) &'static str);
 
-impl From<Violation> for FollowUp {
-    #[cold]
-    fn from(Violation(what): Violation) -> Self {
-        Self::Fail(error!(Io, "the peer sent a malformed message: it {what}"))
-    }
-}
-
-/// What is left to do on a link after an event.
-pub(crate) enum FollowUp {
-    Nothing,
-    /// It may have something to send, or be finished.
-    Transmit,
-    /// Give this arrival to this receive.
-    Deliver(Key, Active),
-    /// Have the announced payload placed directly, if its destination allows.
-    Land(Landing),
-    /// This lane's operations have completed up to a ticket.
-    Complete(usize, Ticket),
-    /// The lane on this interface has closed.
-    LaneClosed(usize, Error),
-    Fail(Error),
+/// Whom the payload that a transport is placing belongs to.
+pub(crate) enum Landing {
+    /// The link's assembly.
+    Eager {
+        len: usize,
+    },
+    Data {
+        receiver: Key,
+        len: usize,
+    },
+    /// The first receive of this endpoint's stream, which is kept here meanwhile.
+    Bytes {
+        endpoint: Key,
+        receive: Active,
+        len: usize,
+    },
+    /// A put, to pages that are kept alive meanwhile.
+    Put {
+        _pages: Arc<Pages>,
+    },
 }
 
 impl State {
-    /// Handles the message if it is a whole eager one: the common case, which needs no link.
+    /// A whole tagged message for a receive that is next in line is the common case, and needs no
+    /// link.
     #[inline(always)]
-    pub(super) fn take_eager(&mut self, id: u8, mut data: &[u8]) -> bool {
-        let header = if id == Eager::ID { Eager::take(&mut data) } else { None };
-        header.map(|Eager { tag }| self.on_eager(tag, data)).is_some()
-    }
-
-    #[inline(always)]
-    pub(super) fn handle(&mut self, interface: usize, event: Event<'_>) -> Option<(Key, FollowUp)> {
-        match event {
-            Event::Message { id, data, .. } if self.take_eager(id, data) => None,
-            event => self.handle_on_link(interface, event),
+    pub(super) fn on_message(&mut self, interface: usize, endpoint: Endpoint, id: u8, data: &[u8]) {
+        let mut payload = data;
+        let is_taken = id == Eager::ID
+            && Eager::take(&mut payload)
+                .is_some_and(|Eager { tag }| self.take_expected(tag, payload));
+        if !is_taken {
+            self.on_other_message(interface, endpoint, id, data);
         }
     }
 
     #[inline(never)]
-    fn handle_on_link(&mut self, interface: usize, event: Event<'_>) -> Option<(Key, FollowUp)> {
-        let (key, handled) = match event {
-            Event::Message { endpoint, id, data } => {
-                let key = self.link_of(interface, endpoint)?;
-                (key, self.on_message(key, id, data))
-            }
+    fn on_other_message(&mut self, interface: usize, endpoint: Endpoint, id: u8, data: &[u8]) {
+        let link = self.link_for(interface, endpoint);
+        let handled = match Frame::parse(id, data) {
+            Some((frame, payload)) => self.on_frame(link, frame, payload),
+            None if data.is_empty() => Ok(()),
+            None => Err(Violation("is of no known kind, or shorter than its header")),
+        };
+        if let Err(violation) = handled {
+            self.punish(link, violation);
+        }
+    }
+
+    #[cold]
+    fn punish(&mut self, link: Key, Violation(what): Violation) {
+        let error = error!(Io, "the peer sent a malformed message: it {what}");
+        self.work.schedule(Task::Fail(link, error));
+    }
+
+    /// Returns the header of a payload that could be placed directly, and that payload's length.
+    #[inline(always)]
+    pub(super) fn on_event(
+        &mut self,
+        interface: usize,
+        event: Event<'_>,
+    ) -> Option<(Key, (Frame, usize))> {
+        match event {
+            Event::Message { endpoint, id, data } => self.on_message(interface, endpoint, id, data),
             Event::Header { endpoint, id, header, len } => {
-                let key = self.link_of(interface, endpoint)?;
-                (key, self.on_header(key, id, header, len))
+                let (frame, []) = Frame::parse(id, header)? else { return None };
+                return Some((self.link_of(interface, endpoint)?, (frame, len)));
             }
+            event => drop(self.on_link_event(interface, event)),
+        }
+        None
+    }
+
+    #[inline(never)]
+    fn on_link_event(&mut self, interface: usize, event: Event<'_>) -> Option<()> {
+        match event {
             Event::Landed { endpoint } => {
                 let key = self.link_of(interface, endpoint)?;
-                let follow_up = match self.links.get_mut(key)?.landing.take()? {
+                match self.links.get_mut(key)?.landing.take()? {
                     Landing::Eager { len } => self.advance_assembly(key, len),
-                    Landing::Data { receiver, len } => self.advance_stream(receiver, len),
-                };
-                (key, Ok(follow_up))
+                    Landing::Data { receiver, len } => self.advance_data(receiver, len),
+                    Landing::Bytes { endpoint, receive, len } => {
+                        self.on_bytes_landed(endpoint, receive, len);
+                    }
+                    Landing::Put { .. } => {}
+                }
+            }
+            Event::Fetched { endpoint, ticket, data } => {
+                self.on_fetched_natively(self.link_of(interface, endpoint)?, ticket, data);
             }
             Event::Completed { endpoint, through } => {
-                (self.link_of(interface, endpoint)?, Ok(FollowUp::Complete(interface, through)))
+                self.on_completed(self.link_of(interface, endpoint)?, through);
             }
             Event::Writable { endpoint } => {
                 let key = self.link_of(interface, endpoint)?;
-                self.links.get_mut(key)?.lane(interface)?.blocked = false;
-                (key, Ok(FollowUp::Transmit))
+                let link = self.links.get_mut(key)?;
+                link.blocked = false;
+                link.unstall();
+                self.work.schedule(Task::Transmit(key));
             }
-            Event::Accepted { endpoint } => {
-                (self.link_for(interface, endpoint), Ok(FollowUp::Nothing))
-            }
+            Event::Accepted { endpoint } => drop(self.link_for(interface, endpoint)),
             Event::Closed { endpoint, error } => {
-                (self.link_of(interface, endpoint)?, Ok(FollowUp::LaneClosed(interface, error)))
+                let error = error.context(&self.context.resources()[interface].0.device);
+                let link = self.link_of(interface, endpoint)?;
+                self.work.schedule(Task::Fail(link, error));
             }
-            _ => return None,
-        };
-        Some((key, handled.unwrap_or_else(FollowUp::from)))
+            _ => {}
+        }
+        Some(())
     }
 
-    fn on_message(&mut self, link: Key, id: u8, data: &[u8]) -> Result<FollowUp, Violation> {
-        let (frame, payload) = parse(id, data)?;
+    #[inline]
+    fn on_frame(&mut self, link: Key, frame: Frame, payload: &[u8]) -> Result<(), Violation> {
         match frame {
-            Frame::Eager(Eager { tag }) => {
-                self.on_eager(tag, payload);
-                Ok(FollowUp::Nothing)
-            }
-            Frame::EagerSync(header) => Ok(self.on_eager_sync(link, header, payload)),
+            Frame::Eager(Eager { tag }) => self.on_eager(link, tag, payload),
+            Frame::EagerSync(header) => self.on_eager_sync(link, header, payload),
             Frame::EagerFirst(_) | Frame::EagerMore(_) => self.on_eager_part(link, frame, payload),
+            Frame::Abandon(header) => self.on_abandon(link, header),
             Frame::Announce(header) => self.on_announce(link, header, payload),
             Frame::Pull(header) => self.on_pull(link, header),
-            Frame::Data(header) => self.on_data(link, header, payload),
+            Frame::Data(_) | Frame::Stripe(_) => self.on_data(link, frame, payload),
             Frame::Ack(header) => self.on_ack(link, header),
+            Frame::Cancel(header) => self.on_cancel(link, header),
+            Frame::Refused(header) => self.on_refused(link, header),
+            Frame::Am(header) => self.on_am(link, header, payload),
+            Frame::AmAnnounce(header) => self.on_am_announce(link, header, payload),
+            Frame::Bytes(header) => self.on_bytes(link, header, payload),
+            Frame::Put(header) => self.on_put(link, header, payload),
+            Frame::Get(header) => self.on_get(link, header),
+            Frame::Amo(header) => self.on_amo(link, header),
+            Frame::Fetched(header) => self.on_fetched(link, header),
+            Frame::Flush(header) => self.on_flush(link, header),
+            Frame::Flushed(header) => self.on_flushed(link, header),
+            Frame::Ask(header) => self.on_ask(link, header),
+            Frame::Grant(header) => self.on_grant(link, header),
+            Frame::Hello(header) => self.on_hello(link, header, payload),
+            Frame::Open(header) => self.on_open(link, header),
+            Frame::Goodbye(header) => self.on_goodbye(link, header),
+            Frame::Ping(_) => {
+                self.owe_answer(link).map(|()| self.say(link, Frame::Pong(Pong { reserved: 0 })))
+            }
+            Frame::Pong(_) => {
+                self.link(link).map(|link| (link.pinged, link.answered) = (false, true))
+            }
             Frame::Release(_) => {
-                if let Some(link) = self.links.get_mut(link) {
-                    link.peer_released = true;
-                }
-                Ok(FollowUp::Transmit)
+                self.link(link)?.peer_released = true;
+                self.work.schedule(Task::Transmit(link));
+                Ok(())
             }
         }
     }
 
-    fn on_header(
-        &mut self,
-        link: Key,
-        id: u8,
-        header: &[u8],
-        len: usize,
-    ) -> Result<FollowUp, Violation> {
-        Ok(match parse(id, header)? {
-            (frame @ (Frame::EagerFirst(_) | Frame::EagerMore(_)), []) => {
-                self.begin_eager_part(link, frame, len)?;
-                FollowUp::Land(Landing::Eager { len })
-            }
-            (Frame::Data(header), []) => {
-                let (receiver, _) = self.stream_target(link, header, len)?;
-                FollowUp::Land(Landing::Data { receiver, len })
-            }
-            _ => FollowUp::Nothing,
-        })
+    /// The link that a frame came on.
+    #[inline]
+    pub(crate) fn link(&mut self, key: Key) -> Result<&mut Link, Violation> {
+        self.links.get_mut(key).ok_or(Violation("came after its connection had ended"))
     }
-}
 
-fn parse(id: u8, data: &[u8]) -> Result<(Frame, &[u8]), Violation> {
-    Frame::parse(id, data).ok_or(Violation("is of no known kind, or shorter than its header"))
+    /// Counts an answer that the peer has asked for.
+    pub(crate) fn owe_answer(&mut self, key: Key) -> Result<(), Violation> {
+        let link = self.link(key)?;
+        link.serving += 1;
+        if link.serving > MAX_SERVING {
+            Err(Violation("asks for too many answers at once"))
+        } else {
+            Ok(())
+        }
+    }
 }
 
 impl Engine {
+    /// Has the payload after `frame` placed directly, if its destination allows. Otherwise the
+    /// transport delivers the frame whole later.
     #[inline(never)]
-    pub(super) fn follow_up(&mut self, link: Key, follow_up: FollowUp) {
-        match follow_up {
-            FollowUp::Nothing => {}
-            FollowUp::Transmit => self.transmit(link),
-            FollowUp::Deliver(arrival, receive) => drop(self.deliver(arrival, receive)),
-            FollowUp::Land(landing) => self.land(link, landing),
-            FollowUp::Complete(interface, through) => self.complete(link, interface, through),
-            FollowUp::LaneClosed(interface, error) => self.lane_closed(link, interface, error),
-            FollowUp::Fail(error) => self.fail(link, error),
-        }
-    }
-
-    /// If this declines, the transport delivers the frame whole later.
-    fn land(&mut self, key: Key, landing: Landing) {
-        let Some(link) = self.state.links.get_mut(key) else { return };
-        let interface = &mut self.interfaces[link.main.interface];
+    pub(super) fn land(&mut self, key: Key, (frame, len): (Frame, usize)) {
+        let Some(&Link { interface, .. }) = self.state.links.get(key) else { return };
+        let (state, interface) = (&mut self.state, &mut self.interfaces[interface]);
         let max_segments = interface.capabilities().max_iov;
-        let destination = match landing {
-            Landing::Eager { len } => link
-                .assembly
-                .as_mut()
-                .and_then(|a| a.segments(&mut self.state.tags, len, max_segments)),
-            Landing::Data { receiver, len } => {
-                self.state.waiting.get_mut(receiver).map(|waiting| {
-                    let operation = &mut *waiting.request;
-                    operation.data.segments(operation.offset, len, max_segments)
-                })
-            }
-        };
-        // SAFETY: nothing touches the destination before the link's next frame, which comes
-        // after `Landed`, or before `fail`, which closes the endpoint first. The transport
-        // refuses a destination that is too short.
+        // SAFETY: each destination stays untouched until `Landed`, or until `end_link`, which
+        // closes this endpoint first. The transport refuses a destination that is too short.
         #[allow(unsafe_code)]
-        if destination.is_some_and(|segments| unsafe { interface.land(&segments) }.is_ok()) {
-            link.landing = Some(landing);
+        let place = |segments: Segments| unsafe { interface.land(&segments) }.is_ok();
+        let landing = match frame {
+            Frame::EagerFirst(_) | Frame::EagerMore(_) => {
+                state.land_part(key, frame, (len, max_segments), place)
+            }
+            Frame::Data(_) | Frame::Stripe(_) => {
+                state.land_data(key, frame, (len, max_segments), place)
+            }
+            Frame::Bytes(header) => state.land_bytes(key, header, (len, max_segments), place),
+            Frame::Put(header) => Ok(state.land_put(header, len, place)),
+            _ => Ok(None),
+        };
+        if let Err(violation) =
+            landing.and_then(|landing| state.link(key).map(|link| link.landing = landing))
+        {
+            state.punish(key, violation);
         }
     }
 }

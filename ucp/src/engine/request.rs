@@ -6,70 +6,63 @@
 #![allow(unsafe_code)]
 
 use std::cell::{Cell, UnsafeCell};
+use std::mem::MaybeUninit;
 use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
-use std::rc::Rc;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicI8, Ordering};
 
+use smallvec::SmallVec;
+use ucs::slab::Key;
 use ucs::{Error, Status};
-use uct::{Region, RemoteKey, Ticket};
+use uct::{Started, Ticket};
 
-use super::Datatype;
-use crate::protocol::Protocol;
+use super::{Sequel, Step};
+use crate::data::Datatype;
+use crate::memory::{Mapped, Pages, Pin, Unpacked, Window};
 
 /// With the failures of [`Status`], the values of `ucs_status_t`.
-const OK: i8 = 0;
+pub(super) const OK: i8 = 0;
 const IN_PROGRESS: i8 = 1;
 
-/// What a request does or waits for next.
-#[derive(Clone, Copy)]
-pub(crate) enum Step {
-    /// A receive waits for a message to match it.
-    Posted { mask: u64 },
-    /// A receive waits for the rest of an eager message, or has not started.
-    Receive,
-    /// A receive reads from the sender's memory.
-    Get { address: u64 },
-    /// A receive is to ask for its payload.
-    Pull,
-    /// A receive waits for the payload that it asked for.
-    AwaitData,
-    /// A receive has its payload, and is to tell the sender.
-    Acknowledge,
-    /// A send is to go eagerly.
-    Eager,
-    /// A send is to go eagerly and ask for an acknowledgement.
-    EagerSync,
-    /// A send is to be announced.
-    Announce(Protocol),
-    /// A send waits for an acknowledgement, or for a pull if it was announced.
-    AwaitReceiver { announced: bool },
-    /// A send streams its first `len` bytes.
-    Stream { len: usize },
+/// What some requests keep alive until they finish.
+#[derive(Default)]
+pub(crate) struct Hold {
+    /// The key of an operation on a peer's memory, and the part of it that a transport uses.
+    pub(crate) key: Option<Arc<Unpacked>>,
+    pub(crate) native: Option<Arc<uct::RemoteKey>>,
+    /// The mapping that the buffer lies in.
+    pub(crate) mapping: Option<Arc<Mapped>>,
+    pub(crate) pins: SmallVec<[Pin; 1]>,
+    /// Where the answer to a get comes from.
+    pub(crate) window: Option<Arc<Window>>,
+    pub(crate) pages: Option<Arc<Pages>>,
+    /// The header of an active message.
+    pub(crate) header: Vec<u8>,
 }
 
-/// Access to the sender's memory, for the length of a rendezvous.
-pub(crate) enum Grant {
-    Given { _region: Region },
-    Taken(Rc<RemoteKey>),
-}
-
-/// A request's working state.
+/// A request's working state. What a short message touches comes first.
+#[repr(C)]
 pub(crate) struct Operation {
     pub(crate) tag: u64,
     /// The length of the message, which a receive's buffer may not hold.
     pub(crate) len: usize,
-    pub(crate) data: Datatype,
-    pub(crate) step: Step,
     /// The bytes moved so far.
     pub(crate) offset: usize,
-    /// The peer's name for its side of the transfer.
+    /// The peer's name for its side of the transfer, or what the step says.
     pub(crate) remote: u64,
     /// The last of its transport operations that was left pending.
     pub(crate) ticket: Ticket,
-    pub(crate) grant: Option<Grant>,
+    /// The endpoint that it was started on.
+    pub(crate) endpoint: Option<Key>,
     next: Option<NonNull<Request>>,
-    cause: Option<Error>,
+    /// What it will fail with, or has.
+    pub(super) cause: Option<Error>,
+    /// Whether `hold` is initialised.
+    holds: bool,
+    pub(crate) data: Datatype,
+    pub(crate) step: Step,
+    hold: MaybeUninit<Hold>,
 }
 
 impl Operation {
@@ -77,6 +70,77 @@ impl Operation {
     #[inline]
     pub(crate) fn wanted(&self) -> usize {
         self.len.min(self.data.len())
+    }
+
+    #[inline]
+    pub(crate) fn track(&mut self, started: Started) {
+        if let Started::Pending(ticket) = started {
+            self.ticket = ticket;
+        }
+    }
+
+    /// Has it fail when it ends. The first cause stands.
+    #[cold]
+    pub(crate) fn doom(&mut self, cause: impl Into<Error>) {
+        self.cause.get_or_insert_with(|| cause.into());
+    }
+
+    #[inline]
+    pub(crate) fn is_doomed(&self) -> bool {
+        self.cause.is_some()
+    }
+
+    /// The status that it is doomed to.
+    pub(crate) fn fate(&self) -> Option<Status> {
+        self.cause.as_ref().map(Error::status)
+    }
+
+    /// Lets it succeed after all, by other means.
+    pub(crate) fn reprieve(&mut self) -> Option<Error> {
+        self.cause.take()
+    }
+
+    /// Writes received bytes to its buffer. If that fails, the rest is still taken, and dropped.
+    #[inline(always)]
+    pub(crate) fn unpack(&mut self, offset: usize, bytes: &[u8]) {
+        if !self.is_doomed()
+            && let Err(status) = self.data.unpack(offset, bytes)
+        {
+            self.doom_buffer(status);
+        }
+    }
+
+    #[cold]
+    pub(crate) fn doom_buffer(&mut self, status: Status) {
+        self.doom(Error::from(status).context("the bytes of the buffer could not be copied"));
+    }
+
+    #[inline]
+    pub(crate) fn hold(&mut self) -> &mut Hold {
+        if !std::mem::replace(&mut self.holds, true) {
+            self.hold.write(Hold::default());
+        }
+        // SAFETY: `holds` says that it is initialised.
+        unsafe { self.hold.assume_init_mut() }
+    }
+
+    #[inline]
+    pub(crate) fn held(&self) -> Option<&Hold> {
+        // SAFETY: `holds` says that it is initialised.
+        self.holds.then(|| unsafe { self.hold.assume_init_ref() })
+    }
+
+    /// Its buffer, and what it holds.
+    pub(crate) fn split(&mut self) -> (&mut Datatype, &mut Hold) {
+        self.hold();
+        // SAFETY: that has initialised it.
+        (&mut self.data, unsafe { self.hold.assume_init_mut() })
+    }
+
+    #[inline]
+    pub(super) fn take_hold(&mut self) -> Option<Hold> {
+        // SAFETY: it was initialised, and now counts as not.
+        std::mem::take(&mut self.holds).then(|| unsafe { self.hold.assume_init_read() })
     }
 }
 
@@ -87,12 +151,28 @@ pub(crate) struct Callback {
     pub(crate) argument: *const (),
 }
 
+/// What follows when a request has finished.
+#[derive(Clone, Copy)]
+pub(super) enum Then {
+    Nothing,
+    Call(Callback),
+    /// It is one of the engine's own.
+    Continue(Sequel),
+}
+
 #[repr(C)]
 pub(crate) struct Request {
     /// Written last, and read without the worker.
     status: AtomicI8,
-    callback: Cell<Option<Callback>>,
+    then: Cell<Then>,
     operation: UnsafeCell<Operation>,
+}
+
+/// How a request ended.
+pub(crate) struct Outcome {
+    pub(crate) result: Result<(), Error>,
+    pub(crate) tag: u64,
+    pub(crate) len: usize,
 }
 
 impl Request {
@@ -103,63 +183,71 @@ impl Request {
     /// callback, until the callback is called.
     #[inline(always)]
     pub(crate) unsafe fn start(place: NonNull<Self>, tag: u64, data: Datatype) -> Active {
-        let operation = Operation {
-            tag,
-            len: data.len(),
-            data,
-            step: Step::Receive,
-            offset: 0,
-            remote: 0,
-            ticket: Ticket(0),
-            grant: None,
-            next: None,
-            cause: None,
-        };
-        let (status, callback) = (AtomicI8::new(IN_PROGRESS), Cell::new(None));
-        // SAFETY: the caller vouches for `place`.
-        unsafe { place.write(Self { status, callback, operation: UnsafeCell::new(operation) }) };
-        Active(place)
+        let (request, is_generic) = (place.as_ptr(), data.is_generic());
+        // SAFETY: the caller vouches for `place`. Field by field, so that `hold` is not copied.
+        unsafe {
+            (&raw mut (*request).status).write(AtomicI8::new(IN_PROGRESS));
+            (&raw mut (*request).then).write(Cell::new(Then::Nothing));
+            let operation = UnsafeCell::raw_get(&raw const (*request).operation);
+            (&raw mut (*operation).tag).write(tag);
+            (&raw mut (*operation).len).write(data.len());
+            (&raw mut (*operation).offset).write(0);
+            (&raw mut (*operation).remote).write(0);
+            (&raw mut (*operation).ticket).write(Ticket(0));
+            (&raw mut (*operation).endpoint).write(None);
+            (&raw mut (*operation).next).write(None);
+            (&raw mut (*operation).cause).write(None);
+            (&raw mut (*operation).holds).write(false);
+            (&raw mut (*operation).data).write(data);
+            (&raw mut (*operation).step).write(Step::Receive);
+        }
+        let mut request = Active(place);
+        if is_generic {
+            // Only a request that holds something is finished with care.
+            request.hold();
+        }
+        request
     }
 
     #[inline(always)]
     pub(crate) fn is_finished(&self) -> bool {
-        // Pairs with the store in `Finished::publish`.
+        // Pairs with the store in `Active::publish`.
         self.status.load(Ordering::Acquire) != IN_PROGRESS
     }
 
-    /// Sets the callback of a request that has not finished.
+    /// Sets the callback of a front's request that has not finished.
     pub(crate) fn set_callback(&self, callback: Callback) {
-        self.callback.set(Some(callback));
+        self.then.set(Then::Call(callback));
     }
 
-    /// The tag and mask of an unmatched receive.
+    /// The state of a request that has not finished.
     ///
     /// # Safety
-    /// The engine is not in the middle of a call.
-    pub(crate) unsafe fn posted_for(&self) -> Option<(u64, u64)> {
-        // SAFETY: the request's `Active`, if it has one, is at rest.
-        let operation = unsafe { &*self.operation.get() };
-        match operation.step {
-            Step::Posted { mask } if !self.is_finished() => Some((operation.tag, mask)),
-            _ => None,
-        }
+    /// The engine does not run while the result is in use.
+    pub(crate) unsafe fn in_progress(&self) -> Option<&Operation> {
+        // SAFETY: the request's `Active` is at rest.
+        (!self.is_finished()).then(|| unsafe { &*self.operation.get() })
     }
 
-    /// The result, and the message's tag and length. The request then holds nothing to drop.
+    /// The request then holds nothing to drop.
     ///
     /// # Safety
     /// It has finished, and no callback is still to be called.
     #[inline(always)]
-    pub(crate) unsafe fn take_outcome(&self) -> (Result<(), Error>, u64, usize) {
+    pub(crate) unsafe fn take_outcome(&self) -> Outcome {
         // SAFETY: its `Active` is gone, so nothing else refers to the operation.
         let operation = unsafe { &mut *self.operation.get() };
         // Relaxed: `is_finished` has acquired it.
         let result = match self.status.load(Ordering::Relaxed) {
             OK => Ok(()),
-            _ => Err(operation.cause.take().unwrap_or(Status::Io.into())),
+            code => Err(operation.cause.take().unwrap_or_else(|| status_of(code).into())),
         };
-        (result, operation.tag, operation.len)
+        Outcome { result, tag: operation.tag, len: operation.len }
     }
+}
+
+fn status_of(code: i8) -> Status {
+    Status::from_code(code).unwrap_or(Status::Io)
 }
 
 /// The one handle to a request in progress. Dropping it would leave the request waiting for ever.
@@ -167,14 +255,38 @@ impl Request {
 pub(crate) struct Active(NonNull<Request>);
 
 impl Active {
+    #[inline]
     pub(crate) fn is(&self, request: NonNull<Request>) -> bool {
         self.0 == request
     }
 
     #[inline(always)]
-    fn request(&self) -> &Request {
+    pub(super) fn then(&self) -> &Cell<Then> {
         // SAFETY: `start` was promised that the request outlives its `Active`.
-        unsafe { self.0.as_ref() }
+        unsafe { &self.0.as_ref().then }
+    }
+
+    /// Whether finishing it successfully takes only [`publish`](Self::publish).
+    #[inline(always)]
+    pub(super) fn is_plain(&self) -> bool {
+        !self.holds && self.cause.is_none() && matches!(self.then().get(), Then::Nothing)
+    }
+
+    #[inline(always)]
+    pub(super) fn into_place(self) -> NonNull<Request> {
+        self.0
+    }
+
+    /// Finishes it. If it has a callback, `callbacks` must be given, and keep it until then.
+    #[inline(always)]
+    pub(super) fn publish(self, status: i8, callbacks: Option<&mut Queue>) {
+        let place = self.0;
+        if let Some(callbacks) = callbacks {
+            callbacks.push(self);
+        }
+        // SAFETY: the request lives until this store at least. Pairs with `is_finished`, after
+        // which the owner of a request with no callback may free it.
+        unsafe { (*place.as_ptr()).status.store(status, Ordering::Release) };
     }
 }
 
@@ -183,8 +295,9 @@ impl Deref for Active {
 
     #[inline(always)]
     fn deref(&self) -> &Operation {
-        // SAFETY: only the one `Active` reaches the operation while the engine runs.
-        unsafe { &*self.request().operation.get() }
+        // SAFETY: the request outlives its `Active`, which alone reaches the operation while the
+        // engine runs.
+        unsafe { &*self.0.as_ref().operation.get() }
     }
 }
 
@@ -192,11 +305,11 @@ impl DerefMut for Active {
     #[inline(always)]
     fn deref_mut(&mut self) -> &mut Operation {
         // SAFETY: as for `deref`.
-        unsafe { &mut *self.request().operation.get() }
+        unsafe { &mut *self.0.as_ref().operation.get() }
     }
 }
 
-/// Requests, oldest first.
+/// Requests, oldest first. It owns them, and so may stand in for their `Active`s.
 #[derive(Default)]
 pub(crate) struct Queue(Option<(NonNull<Request>, NonNull<Request>)>);
 
@@ -211,7 +324,6 @@ impl Queue {
         request.next = None;
         match &mut self.0 {
             None => self.0 = Some((request.0, request.0)),
-            // The queue owns its requests, so it may stand in for their `Active`s.
             Some((_, last)) => Active(std::mem::replace(last, request.0)).next = Some(request.0),
         }
     }
@@ -234,56 +346,27 @@ impl Queue {
         self.0 = first.next.map(|next| (next, last));
         Some(first)
     }
+
+    /// Takes `request` out, in time that grows with its place.
+    pub(crate) fn remove(&mut self, request: NonNull<Request>) -> Option<Active> {
+        let (first, last) = self.0?;
+        if first == request {
+            return self.pop();
+        }
+        let mut before = Active(first);
+        while before.next? != request {
+            before = Active(before.next?);
+        }
+        before.next = Active(request).next;
+        self.0 = Some((first, if last == request { before.0 } else { last }));
+        Some(Active(request))
+    }
 }
 
-/// Finishes requests, and holds those whose callbacks have yet to be called.
-#[derive(Default)]
-pub(crate) struct Finished(Queue);
+impl Iterator for Queue {
+    type Item = Active;
 
-impl Finished {
-    #[inline(never)]
-    pub(crate) fn add(&mut self, mut request: Active, result: Result<(), Error>) {
-        // Revokes the peer's access before the buffer is handed back.
-        request.grant = None;
-        let status = match result {
-            Ok(()) => OK,
-            Err(error) => request.cause.insert(error).status().code(),
-        };
-        let place = request.0;
-        if request.request().callback.get().is_some() {
-            self.0.push(request);
-        }
-        Self::publish(Active(place), status);
-    }
-
-    /// Finishes a request that has done its work: a receive is truncated if its buffer was short.
-    #[inline(always)]
-    pub(crate) fn succeed(&mut self, request: Active) {
-        let fitted = request.len <= request.data.len();
-        if fitted && request.grant.is_none() && request.request().callback.get().is_none() {
-            Self::publish(request, OK);
-        } else {
-            self.add(request, if fitted { Ok(()) } else { Err(Status::Truncated.into()) });
-        }
-    }
-
-    #[inline(always)]
-    fn publish(Active(place): Active, status: i8) {
-        // SAFETY: the request lives until this store at least. Pairs with `is_finished`, after
-        // which the owner of a request with no callback may free it.
-        unsafe { (*place.as_ptr()).status.store(status, Ordering::Release) };
-    }
-
-    #[inline(always)]
-    pub(crate) fn has_callbacks(&self) -> bool {
-        !self.0.is_empty()
-    }
-
-    /// The next callback, to be called once the engine is no longer borrowed.
-    pub(crate) fn next_callback(&mut self) -> Option<impl FnOnce() + use<>> {
-        let request = self.0.pop()?;
-        let Callback { function, argument } = request.request().callback.take()?;
-        // SAFETY: the request has finished, and this is its callback's only call.
-        Some(move || unsafe { function(request.0, argument) })
+    fn next(&mut self) -> Option<Active> {
+        self.pop()
     }
 }

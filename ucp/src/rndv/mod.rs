@@ -1,84 +1,71 @@
 //! Rendezvous: only a message's header travels until a receive has matched it.
 //!
-//! The sender announces the message, and may offer a key to its memory. The receiver chooses: it
-//! reads the payload and acknowledges, or pulls it as a stream. A read that fails becomes a pull.
+//! The sender announces the message, and may offer keys to its memory. The receiver takes those
+//! that it can use, reads the payload and acknowledges. Or else it pulls the payload as a stream.
+//! A read that fails becomes a pull.
 
-mod get;
+mod offer;
+mod read;
 mod stream;
 
-pub(crate) use get::{Offers, ReadState};
-pub(crate) use stream::{pull, stream};
-use ucs::Status;
+pub(crate) use stream::{stream, stripe};
 use ucs::slab::Key;
+use ucs::{Error, Status};
 
-use crate::TagInfo;
-use crate::engine::{
-    Active, Engine, FollowUp, Grant, Operation, Outlet, Sent, State, Step, Violation,
-};
-use crate::protocol::Protocol;
-use crate::tag::Pending;
-use crate::wire::{Announce, Offer};
+use crate::engine::{Outcome, Sequel, State, Step, Task, Violation};
+use crate::wire::{Ack, Refused, status_from_wire};
 
-pub(crate) fn announce(
-    outlet: &mut Outlet<'_>,
-    send: &mut Operation,
-    protocol: Protocol,
-    offers: Offers<'_>,
-) -> Result<Sent, Status> {
-    let made = send.data.as_contiguous().and_then(|memory| offers.make(protocol, memory));
-    let made = made.filter(|(offer, _)| offer.len() <= outlet.copy_limit::<Announce>());
-    let (offer, region) = made.unwrap_or_default();
-    // It is copied, and the answer is what the request waits for.
-    let _ = outlet
-        .send(Announce { tag: send.tag, sender: outlet.name, len: send.len as u64 }, offer)?;
-    send.step = Step::AwaitReceiver { announced: true };
-    send.grant = region.map(|region| Grant::Given { _region: region });
-    Ok(Sent::Question)
+/// Less than this for each rail is not worth striping.
+const MIN_STRIPE: usize = 32 << 10;
+
+/// Splits `len` bytes in proportion to `bandwidths`, at whole cache lines. Yields the start and
+/// length of each share.
+fn shares(
+    len: usize,
+    bandwidths: impl Iterator<Item = u32> + Clone,
+) -> impl Iterator<Item = (usize, usize)> {
+    let weights = bandwidths.map(|bandwidth| u128::from(bandwidth.max(1)));
+    let total: u128 = weights.clone().sum();
+    weights.scan((0, 0), move |(sum, start), weight| {
+        *sum += weight;
+        let end = if *sum == total { len } else { (len as u128 * *sum / total) as usize & !63 };
+        Some((*start, end - std::mem::replace(start, end)))
+    })
 }
 
 impl State {
-    pub(crate) fn on_announce(
+    pub(crate) fn on_ack(&mut self, link: Key, Ack { sender }: Ack) -> Result<(), Violation> {
+        let (name, waiting) = self.named(link, sender)?;
+        match &mut waiting.request.step {
+            Step::AwaitReceiver { .. } => self.finish_waiting(name),
+            Step::Striped { acknowledged: acknowledged @ false } => {
+                *acknowledged = true;
+                let outcome = Outcome { result: Ok(()), tag: 0, len: 0 };
+                self.work.schedule(Task::Continue(Sequel::Piece(name), outcome));
+            }
+            _ => return Err(Violation("acknowledges something that is no send")),
+        }
+        Ok(())
+    }
+
+    pub(crate) fn on_refused(
         &mut self,
         link: Key,
-        Announce { tag, sender, len }: Announce,
-        offer: &[u8],
-    ) -> Result<FollowUp, Violation> {
-        if !offer.is_empty() && Offer::parse(offer).is_none() {
-            return Err(Violation("ends in an offer that cannot be read"));
-        }
-        self.oblige(link);
-        let (info, pending) =
-            (TagInfo { tag, len: len as usize }, Pending::Rendezvous { link, sender });
-        Ok(match self.tags.match_posted(info) {
-            Some(receive) => FollowUp::Deliver(self.tags.record(info, offer, pending), receive),
-            None => {
-                self.tags.keep(info, offer, pending);
-                FollowUp::Nothing
+        Refused { name, status }: Refused,
+    ) -> Result<(), Violation> {
+        let ((name, waiting), status) = (self.named(link, name)?, status_from_wire(status));
+        let error = match waiting.request.step {
+            Step::AwaitReceiver { cancellable: false, .. } => Status::Canceled.into(),
+            Step::AwaitData { .. } | Step::AwaitValue if waiting.is_served => {
+                crate::rma::refusal(status)
             }
-        })
-    }
-}
-
-impl Engine {
-    /// Queues the first step of a receive that has matched an announcement.
-    pub(crate) fn start_rendezvous(&mut self, key: Key, mut receive: Active, offer: &[u8]) {
-        if receive.wanted() == 0 {
-            return self.state.acknowledge(key, receive);
-        }
-        let offer = Offer::parse(offer).filter(|_| receive.data.as_contiguous().is_some());
-        let accepted = offer.and_then(|offer| self.accept_offer(key, offer));
-        let Some(link) = self.state.links.get_mut(key) else {
-            return self.state.finished.add(receive, Err(Status::NotConnected.into()));
+            Step::AwaitData { .. } if !waiting.striped => {
+                Error::from(status).context("the sender could not pack the message")
+            }
+            _ => return Err(Violation("refuses something that was not asked")),
         };
-        if let Some(offer) = offer
-            && let Some((interface, remote_key)) = accepted
-            && let Some(lane) = link.lane(interface)
-        {
-            receive.step = Step::Get { address: offer.address };
-            receive.grant = Some(Grant::Taken(remote_key));
-            lane.gets.push(receive);
-        } else {
-            link.fall_back_to_stream(receive);
-        }
+        waiting.request.doom(error);
+        self.finish_waiting(name);
+        Ok(())
     }
 }

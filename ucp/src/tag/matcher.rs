@@ -159,8 +159,9 @@ impl<T> Side<T> {
         !self.queue.is_empty()
     }
 
+    #[inline]
     fn peek(&mut self, tag: u64, mask: u64) -> Option<&T> {
-        let entry = match self.find_indexed(tag, mask) {
+        let entry = match (self.indexed > 0).then(|| self.find_indexed(tag, mask)).flatten() {
             Some(index) => self.nodes[index as usize].entry.as_ref(),
             None => self.skip_to_match(tag, mask).then(|| &self.queue[0]),
         };
@@ -182,6 +183,16 @@ impl<T> Side<T> {
         }
         self.skip_to_match(tag, mask);
         self.queue.pop_front().map(|entry| entry.value)
+    }
+
+    /// Removes the earliest entry with this `tag` and `mask` that is `wanted`.
+    fn withdraw(&mut self, tag: u64, mask: u64, wanted: impl Fn(&T) -> bool) -> Option<T> {
+        if self.indexed == 0 && wanted(&self.queue.front()?.value) {
+            return self.queue.pop_front().map(|entry| entry.value);
+        }
+        self.index_all();
+        let index = self.search((mask == EXACT).then_some(tag), |entry| wanted(&entry.value))?;
+        self.remove(index)
     }
 
     fn index_all(&mut self) {
@@ -218,10 +229,29 @@ impl<R, M> Matcher<R, M> {
 
     /// Removes the receive that was posted with this `tag` and `mask` and is `wanted`.
     pub fn unpost(&mut self, tag: u64, mask: u64, wanted: impl Fn(&R) -> bool) -> Option<R> {
-        self.posted.index_all();
-        let index =
-            self.posted.search((mask == EXACT).then_some(tag), |entry| wanted(&entry.value))?;
-        self.posted.remove(index)
+        self.posted.withdraw(tag, mask, wanted)
+    }
+
+    /// The oldest receive of all, if a message with `tag` matches it and it is `wanted`.
+    #[inline(always)]
+    pub fn take_first_posted(&mut self, tag: u64, wanted: impl FnOnce(&R) -> bool) -> Option<R> {
+        let posted = &mut self.posted;
+        let first = posted.queue.front().filter(|_| posted.indexed == 0)?;
+        if first.matches(tag, EXACT) && wanted(&first.value) {
+            return posted.queue.pop_front().map(|entry| entry.value);
+        }
+        None
+    }
+
+    /// What [`take_posted`](Self::take_posted) would remove.
+    #[inline]
+    pub fn peek_posted(&mut self, tag: u64) -> Option<&R> {
+        self.posted.peek(tag, EXACT)
+    }
+
+    /// Removes the kept message with `tag` that is `wanted`.
+    pub fn withdraw_unexpected(&mut self, tag: u64, wanted: impl Fn(&M) -> bool) -> Option<M> {
+        self.unexpected.withdraw(tag, EXACT, wanted)
     }
 
     /// Removes every posted receive.

@@ -1,12 +1,17 @@
-//! Tagged messages: matching, the eager protocols, and messages that arrive unexpected.
+//! Tagged messages: matching, multi-receive buffers and cancellation.
 
-mod arrival;
-mod eager;
+mod arrive;
+mod cancel;
 pub(crate) mod matcher;
+mod multi;
 mod post;
 
-pub(crate) use arrival::{Pending, Tags};
-pub(crate) use eager::{Assembly, send_eager, send_eager_sync};
+use matcher::Matcher;
+use multi::Multi;
+pub(crate) use multi::Placed;
+use ucs::slab::{Key, Slab};
+
+use crate::engine::Active;
 
 /// What a receive or a probe found.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -16,4 +21,18 @@ pub struct TagInfo {
     pub tag: u64,
     /// The message's whole length in bytes.
     pub len: usize,
+}
+
+/// What waits for a message.
+enum Posted {
+    One(Active),
+    /// A multi-receive buffer, which keeps its place until it retires.
+    Many(Key),
+}
+
+#[derive(Default)]
+pub(crate) struct Tags {
+    /// Its messages are the keys of arrivals.
+    matcher: Matcher<Posted, Key>,
+    buffers: Slab<Multi>,
 }

@@ -1,0 +1,218 @@
+//! Active messages: each is kept like an unexpected one, until a front has shown it to a handler.
+//!
+//! The copy that this takes frees the transport's buffer at once, and lets a handler send, or
+//! keep the message, as it likes.
+
+use std::collections::{HashMap, VecDeque};
+
+use rustc_hash::FxHashSet;
+use ucs::codec::Field;
+use ucs::slab::Key;
+use ucs::{error, log};
+use uct::Started;
+
+use crate::TagInfo;
+use crate::data::Datatype;
+use crate::engine::{Active, Engine, Kind, Notice, Sequel, State, Step, Urge, Violation};
+use crate::message::{Pending, Target};
+use crate::wire::{Am, AmAnnounce, AmWord, Eager, EagerMore, Frame, Header, Offer};
+
+/// Which ids have a handler, and the messages that wait for one.
+#[derive(Default)]
+pub(crate) struct Handlers {
+    ids: FxHashSet<u16>,
+    unhandled: HashMap<u16, VecDeque<Key>>,
+}
+
+/// An active message in a front's hands. It goes back to [`Engine::am_receive`] or
+/// [`Engine::am_release`].
+pub(crate) struct Incoming {
+    arrival: Key,
+    pub(crate) word: AmWord,
+    pub(crate) header: Vec<u8>,
+    /// Its payload, unless that is still at the sender.
+    pub(crate) payload: Option<Vec<u8>>,
+    pub(crate) len: usize,
+    /// For [`State::reply_endpoint`].
+    pub(crate) link: Key,
+    pub(crate) pair: u64,
+}
+
+fn split_header(word: u64, bytes: &[u8]) -> Result<(&[u8], &[u8]), Violation> {
+    let split = bytes.split_at_checked(AmWord::from_bits(word).header_len.into());
+    split.ok_or(Violation("is shorter than its header"))
+}
+
+impl State {
+    #[inline]
+    fn record_am(
+        &mut self,
+        (link, pair): (Key, u64),
+        info: TagInfo,
+        (header, bytes, carried): (&[u8], &[u8], usize),
+        pending: Pending,
+    ) -> Result<Key, Violation> {
+        let key =
+            self.record(link, info, (bytes, carried.saturating_add(header.len())), pending)?;
+        if let Some(arrival) = self.arrivals.get_mut(key) {
+            arrival.am = Some((self.work.spares.copy_of(header), pair));
+        }
+        Ok(key)
+    }
+
+    #[inline]
+    pub(crate) fn on_am(
+        &mut self,
+        link: Key,
+        Am { word, pair, len }: Am,
+        bytes: &[u8],
+    ) -> Result<(), Violation> {
+        let ((header, first), info) =
+            (split_header(word, bytes)?, TagInfo { tag: word, len: len as usize });
+        if first.len() == info.len {
+            let key =
+                self.record_am((link, pair), info, (header, first, info.len), Pending::Nothing)?;
+            self.notices.push_back(Notice::Message(key));
+            return Ok(());
+        }
+        self.begin_assembly(link, info.len, |state| {
+            let pending = Pending::Parts { receive: None };
+            state
+                .record_am((link, pair), info, (header, &[], info.len), pending)
+                .map(Target::Arrival)
+        })?;
+        self.on_eager_part(link, Frame::EagerMore(EagerMore { offset: 0 }), first)
+    }
+
+    pub(crate) fn on_am_announce(
+        &mut self,
+        link: Key,
+        AmAnnounce { word, pair, sender, len }: AmAnnounce,
+        bytes: &[u8],
+    ) -> Result<(), Violation> {
+        let ((header, offers), info) =
+            (split_header(word, bytes)?, TagInfo { tag: word, len: len as usize });
+        if !Offer::is_list(offers) {
+            return Err(Violation("ends in an offer that cannot be read"));
+        }
+        let pending = Pending::Rendezvous { sender };
+        let key = self.record_am((link, pair), info, (header, offers, offers.len()), pending)?;
+        self.notices.push_back(Notice::Message(key));
+        Ok(())
+    }
+}
+
+impl Engine {
+    /// The longest header that every transport of this worker carries.
+    pub(crate) fn max_am_header(&self) -> usize {
+        let lanes =
+            self.interfaces.iter().zip(&self.ports).filter(|(_, port)| port.carries_messages);
+        let limits =
+            lanes.map(|(interface, _)| interface.capabilities().am.copy.max - AmAnnounce::SIZE);
+        limits.fold(u16::MAX.into(), usize::min)
+    }
+
+    /// Sends a short message on an endpoint's link with no request, if that is possible now.
+    #[inline(always)]
+    pub(crate) fn am_send_inline(
+        &mut self,
+        (link, pair): (Key, u64),
+        (id, reply): (u16, bool),
+        header: &[u8],
+        payload: &[u8],
+    ) -> Option<Started> {
+        let (link, len) = (self.state.links.get_mut(link)?, header.len() + payload.len());
+        if len + (AmAnnounce::SIZE - Eager::SIZE) >= link.inline_limit || !link.credit.is_plenty() {
+            return None;
+        }
+        let word = AmWord { id, header_len: header.len().try_into().ok()?, reply }.to_bits();
+        let interface = &mut self.interfaces[link.interface];
+        let started = interface.am_bcopy(link.endpoint, Am::ID, Am::SIZE + len, |mut frame| {
+            Am { word, pair, len: payload.len() as u64 }.put(&mut frame);
+            let (front, rest) = frame.split_at_mut(header.len());
+            ucs::copy::slice(header, front);
+            ucs::copy::slice(payload, rest);
+            Am::SIZE + len
+        });
+        started.ok().inspect(|_| link.credit.spend(len))
+    }
+
+    pub(crate) fn am_send(
+        &mut self,
+        endpoint: Key,
+        (id, reply, urge): (u16, bool, Urge),
+        header: &[u8],
+        mut send: Active,
+    ) {
+        let Ok(header_len) = header.len().try_into() else {
+            let error = error!(ExceedsLimit, "a header has at most {} bytes", self.max_am_header());
+            return self.state.work.fail(send, error);
+        };
+        (send.tag, send.step) =
+            (AmWord { id, header_len, reply }.to_bits(), Step::Send(Kind::Am(urge)));
+        send.hold().header = self.state.work.spares.copy_of(header);
+        self.submit(endpoint, send);
+    }
+
+    /// Says whether the front has a handler for `id`. Messages without one wait for one.
+    pub(crate) fn set_am_handled(&mut self, id: u16, is_handled: bool) {
+        let State { handlers, notices, .. } = &mut self.state;
+        if !is_handled {
+            handlers.ids.remove(&id);
+            return;
+        }
+        handlers.ids.insert(id);
+        let waiting = handlers.unhandled.remove(&id).into_iter().flatten();
+        waiting.rev().for_each(|key| notices.push_front(Notice::Message(key)));
+    }
+
+    /// Takes the message of a notice, unless it has no handler.
+    #[inline]
+    pub(crate) fn am_take(&mut self, key: Key) -> Option<Incoming> {
+        let arrival = self.state.arrivals.get_mut(key)?;
+        let word = AmWord::from_bits(arrival.info.tag);
+        if !self.state.handlers.ids.contains(&word.id) {
+            let waiting = self.state.handlers.unhandled.entry(word.id).or_insert_with(|| {
+                log!(Diag, "active messages with id {} wait for a handler", word.id);
+                VecDeque::new()
+            });
+            waiting.push_back(key);
+            return None;
+        }
+        let (header, pair) = arrival.am.take()?;
+        let is_here = matches!(arrival.pending, Pending::Nothing);
+        let payload = is_here.then(|| std::mem::take(&mut arrival.bytes));
+        Some(Incoming {
+            arrival: key,
+            word,
+            header,
+            payload,
+            len: arrival.info.len,
+            link: arrival.link,
+            pair,
+        })
+    }
+
+    /// Has the payload of `message` put in the buffer of `receive`.
+    pub(crate) fn am_receive(&mut self, message: Incoming, receive: Active) {
+        self.state.work.spares.give(message.header);
+        if let (Some(arrival), Some(payload)) =
+            (self.state.arrivals.get_mut(message.arrival), message.payload)
+        {
+            arrival.bytes = payload;
+        }
+        self.deliver(message.arrival, receive);
+    }
+
+    /// Discards `message`. If its sender waits, the send completes.
+    #[inline]
+    pub(crate) fn am_release(&mut self, message: Incoming) {
+        let Some(payload) = message.payload else {
+            let nowhere = self.state.work.spawn(Step::Receive, Datatype::EMPTY, Sequel::Nothing);
+            return self.am_receive(message, nowhere);
+        };
+        self.state.remove_arrival(message.arrival);
+        self.state.work.spares.give(payload);
+        self.state.work.spares.give(message.header);
+    }
+}

@@ -1,0 +1,157 @@
+//! Active messages: a header and a payload, given to the handler of their id.
+
+use std::cell::RefCell;
+use std::fmt;
+use std::rc::Rc;
+
+use super::shared::Shared;
+use super::slot::Handle;
+use super::{Endpoint, ReadRequest, RecvBuffer, SendBuffer, SendRequest, Worker};
+use crate::am::Incoming;
+use crate::engine::Urge;
+
+/// The protocol of an active message. By default it is chosen by size.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct AmOptions(Urge);
+
+impl AmOptions {
+    /// Its handler finds the payload there, whatever its size.
+    pub const EAGER: Self = Self(Urge::Eager);
+    /// Its payload stays at the sender until the handler asks for it.
+    pub const RENDEZVOUS: Self = Self(Urge::Rendezvous);
+}
+
+impl Endpoint {
+    /// Sends a copy of `header`, and `payload`, to the peer's handler for `id`. Handlers are
+    /// called in the order of sending.
+    #[inline(always)]
+    pub fn am_send<B: SendBuffer>(&self, id: u16, header: &[u8], payload: B) -> SendRequest<B> {
+        self.am_send_with(id, header, payload, AmOptions::default())
+    }
+
+    /// Like [`am_send`](Self::am_send), with a protocol of the caller's choice.
+    #[inline(always)]
+    pub fn am_send_with<B: SendBuffer>(
+        &self,
+        id: u16,
+        header: &[u8],
+        payload: B,
+        AmOptions(urge): AmOptions,
+    ) -> SendRequest<B> {
+        self.send(
+            (0, payload),
+            |engine, link, bytes| match urge {
+                Urge::Rendezvous => None,
+                Urge::None | Urge::Eager => {
+                    engine.am_send_inline((link, self.pair), (id, true), header, bytes)
+                }
+            },
+            |engine, key, send| engine.am_send(key, (id, true, urge), header, send),
+        )
+    }
+}
+
+impl Worker {
+    /// Has `handler` called, during progress, with each active message for `id`. It replaces an
+    /// earlier one. Messages that came before it have waited for it.
+    ///
+    /// A handler may use the worker and its handles freely, but no handler runs within another.
+    pub fn set_am_handler(&self, id: u16, handler: impl FnMut(AmMessage) + 'static) {
+        let _replaced =
+            self.shared.am_handlers.borrow_mut().insert(id, Rc::new(RefCell::new(handler)));
+        self.shared.engine.borrow_mut().set_am_handled(id, true);
+    }
+
+    /// Has the messages for `id` wait for a later handler.
+    pub fn remove_am_handler(&self, id: u16) {
+        self.shared.engine.borrow_mut().set_am_handled(id, false);
+        let _removed = self.shared.am_handlers.borrow_mut().remove(&id);
+    }
+
+    /// The longest header that can be sent to any peer.
+    pub fn max_am_header(&self) -> usize {
+        self.shared.engine.borrow().max_am_header()
+    }
+}
+
+/// An active message. A handler may keep it, and it then counts against `UCX_UNEXPECTED_BUDGET`.
+///
+/// Dropping it discards the payload, and lets the send complete.
+pub struct AmMessage {
+    worker: Rc<Shared>,
+    /// `None` once the engine has it back.
+    incoming: Option<Incoming>,
+}
+
+impl AmMessage {
+    #[inline]
+    pub(super) fn new(worker: Rc<Shared>, incoming: Incoming) -> Self {
+        Self { worker, incoming: Some(incoming) }
+    }
+
+    #[inline]
+    fn incoming(&self) -> &Incoming {
+        self.incoming.as_ref().expect("the engine has it back only as it is dropped")
+    }
+
+    /// The id that it was sent to.
+    pub fn id(&self) -> u16 {
+        self.incoming().word.id
+    }
+
+    /// Its header.
+    #[inline]
+    pub fn header(&self) -> &[u8] {
+        &self.incoming().header
+    }
+
+    /// Its payload, unless that is still at the sender and needs [`recv`](Self::recv).
+    #[inline]
+    pub fn payload(&self) -> Option<&[u8]> {
+        self.incoming().payload.as_deref()
+    }
+
+    /// The length of its payload.
+    #[inline]
+    pub fn payload_len(&self) -> usize {
+        self.incoming().len
+    }
+
+    /// An endpoint to its sender: our half of the pair if we have one, or else one that lasts as
+    /// long as the sender's.
+    pub fn reply_endpoint(&self) -> Endpoint {
+        let Incoming { link, pair, .. } = *self.incoming();
+        let key = self.worker.engine.borrow_mut().state.reply_endpoint(link, pair);
+        Endpoint::new(&self.worker, key)
+    }
+
+    /// Has its payload put in `buffer`, from wherever it is. One that is too short fails with
+    /// `Truncated`.
+    pub fn recv<B: RecvBuffer>(mut self, buffer: B) -> ReadRequest<B> {
+        let (handle, receive) = Handle::receiving(&self.worker, 0, buffer);
+        let incoming = self.incoming.take().expect("a message is received once");
+        self.worker.with_engine(|engine| engine.am_receive(incoming, receive));
+        ReadRequest::started(handle)
+    }
+}
+
+impl Drop for AmMessage {
+    #[inline]
+    fn drop(&mut self) {
+        if let Some(incoming) = self.incoming.take() {
+            self.worker.with_engine(|engine| engine.am_release(incoming));
+        }
+    }
+}
+
+impl fmt::Debug for AmMessage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "AmMessage(id {}, {} + {} bytes)",
+            self.id(),
+            self.header().len(),
+            self.payload_len()
+        )
+    }
+}

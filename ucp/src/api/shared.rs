@@ -1,0 +1,144 @@
+//! What a worker's handles share, and running the user's code once the engine has been let go.
+
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
+use std::time::Instant;
+
+use rustc_hash::FxHashMap;
+use ucs::Error;
+use ucs::pool::Pool;
+use ucs::slab::Key;
+use ucs::time::Spin;
+
+use super::AmMessage;
+use super::slot::Slot;
+use crate::Context;
+use crate::engine::{Engine, Notice, Request};
+
+pub(super) type AmHandler = Rc<RefCell<dyn FnMut(AmMessage)>>;
+pub(super) type ErrorHandler = Box<dyn FnOnce(Error)>;
+
+pub(super) struct Shared {
+    pub(super) engine: RefCell<Engine>,
+    pub(super) pool: Pool,
+    in_callback: Cell<bool>,
+    in_handler: Cell<bool>,
+    pub(super) am_handlers: RefCell<FxHashMap<u16, AmHandler>>,
+    pub(super) error_handlers: RefCell<FxHashMap<Key, ErrorHandler>>,
+    pub(super) context: Context,
+}
+
+/// Raises a flag until it is dropped, by unwinding too.
+struct Running<'a>(&'a Cell<bool>);
+
+impl<'a> Running<'a> {
+    /// The user's code may call the worker. Nesting would go as deep as a queue is long.
+    fn unless_already(flag: &'a Cell<bool>) -> Option<Self> {
+        (!flag.replace(true)).then(|| Self(flag))
+    }
+}
+
+impl Drop for Running<'_> {
+    fn drop(&mut self) {
+        self.0.set(false);
+    }
+}
+
+impl Shared {
+    pub(super) fn new(context: Context, engine: Engine) -> Rc<Self> {
+        Rc::new(Self {
+            engine: RefCell::new(engine),
+            pool: Pool::new(size_of::<Slot>()),
+            in_callback: Cell::new(false),
+            in_handler: Cell::new(false),
+            am_handlers: RefCell::default(),
+            error_handlers: RefCell::default(),
+            context,
+        })
+    }
+
+    /// Runs `call`, and then what it has left to do.
+    #[inline(always)]
+    pub(super) fn with_engine<T>(&self, call: impl FnOnce(&mut Engine) -> T) -> T {
+        let mut engine = self.engine.borrow_mut();
+        let result = call(&mut engine);
+        let is_unsettled = engine.is_unsettled();
+        drop(engine);
+        if is_unsettled {
+            self.settle();
+        }
+        result
+    }
+
+    #[inline(never)]
+    fn settle(&self) {
+        self.engine.borrow_mut().settle(true);
+        let Some(_running) = Running::unless_already(&self.in_callback) else { return };
+        let next = || self.engine.borrow_mut().state.work.next_callback();
+        while let Some(callback) = next() {
+            callback();
+        }
+    }
+
+    #[inline(never)]
+    pub(super) fn progress(self: &Rc<Self>) -> usize {
+        let (count, has_notices) =
+            self.with_engine(|engine| (engine.progress(), !engine.state.notices.is_empty()));
+        if has_notices { count + self.run_handlers() } else { count }
+    }
+
+    #[inline(never)]
+    fn run_handlers(self: &Rc<Self>) -> usize {
+        let Some(_running) = Running::unless_already(&self.in_handler) else { return 0 };
+        let mut count = 0;
+        loop {
+            let mut engine = self.engine.borrow_mut();
+            match engine.state.notices.pop_front() {
+                None => return count,
+                Some(Notice::Message(arrival)) => {
+                    let Some(message) = engine.am_take(arrival) else { continue };
+                    drop(engine);
+                    let handler = self.am_handlers.borrow().get(&message.word.id).cloned();
+                    let message = AmMessage::new(self.clone(), message);
+                    if let Some(handler) = handler {
+                        handler.borrow_mut()(message);
+                    }
+                }
+                Some(Notice::EndpointFailed(key)) => {
+                    let error = engine.state.endpoints.get(key).and_then(|e| e.error().cloned());
+                    drop(engine);
+                    let handler = self.error_handlers.borrow_mut().remove(&key);
+                    if let Some((handler, error)) = handler.zip(error) {
+                        handler(error);
+                    }
+                }
+                Some(Notice::Petition) => {}
+            }
+            count += 1;
+        }
+    }
+
+    /// Makes progress until `request` has finished. Returns false if `deadline` came first.
+    #[inline(never)]
+    pub(super) fn progress_until(
+        self: &Rc<Self>,
+        deadline: Option<Instant>,
+        request: &Request,
+    ) -> bool {
+        let mut spin = Spin::default();
+        while !request.is_finished() {
+            // A busy call may have copied megabytes, so it is followed by a look at the time too.
+            let is_time_to_look = match self.progress() {
+                0 => spin.idle().is_some(),
+                _ => {
+                    spin = Spin::default();
+                    true
+                }
+            };
+            if is_time_to_look && deadline.is_some_and(|deadline| Instant::now() >= deadline) {
+                return request.is_finished();
+            }
+        }
+        true
+    }
+}

@@ -1,0 +1,63 @@
+//! Buffers that the user's own functions pack and unpack.
+#![allow(unsafe_code)]
+
+use std::ptr::NonNull;
+
+use ucs::Status;
+
+/// The functions of a generic datatype. The engine is in mid-call when it runs them, so they do
+/// not unwind and do not use the worker. Each is given this table, which may head a longer one.
+#[repr(C)]
+pub(crate) struct GenericOps {
+    /// Puts bytes from an offset on into the slice, and returns how many.
+    pub(crate) pack: unsafe fn(Generic, usize, &mut [u8]) -> Result<usize, Status>,
+    pub(crate) unpack: unsafe fn(Generic, usize, &[u8]) -> Result<(), Status>,
+    /// Called once, when the request ends.
+    pub(crate) finish: unsafe fn(Generic),
+}
+
+/// One buffer of a generic datatype, in the middle of being packed or unpacked.
+#[derive(Clone, Copy)]
+pub(crate) struct Generic {
+    ops: NonNull<GenericOps>,
+    state: *mut (),
+}
+
+impl Generic {
+    /// # Safety
+    /// Until `finish` has been called, the table lives and its functions are safe to call on the
+    /// result.
+    pub(crate) unsafe fn new(ops: NonNull<GenericOps>, state: *mut ()) -> Self {
+        Self { ops, state }
+    }
+
+    pub(crate) fn state(self) -> *mut () {
+        self.state
+    }
+
+    /// Fills as much of `out` as the function will, which may keep an element whole.
+    pub(super) fn pack(self, offset: usize, out: &mut [u8]) -> Result<usize, Status> {
+        let mut filled = 0;
+        while filled < out.len() {
+            // SAFETY: promised to `new`.
+            match unsafe { (self.ops.as_ref().pack)(self, offset + filled, &mut out[filled..]) }? {
+                0 if filled > 0 => break,
+                len if len == 0 || len > out.len() - filled => return Err(Status::InvalidParam),
+                len => filled += len,
+            }
+        }
+        Ok(filled)
+    }
+
+    pub(super) fn unpack(self, offset: usize, bytes: &[u8]) -> Result<(), Status> {
+        // SAFETY: promised to `new`.
+        unsafe { (self.ops.as_ref().unpack)(self, offset, bytes) }
+    }
+
+    /// # Safety
+    /// No copy of it is used afterwards.
+    pub(super) unsafe fn finish(self) {
+        // SAFETY: promised to `new`.
+        unsafe { (self.ops.as_ref().finish)(self) }
+    }
+}

@@ -1,0 +1,152 @@
+//! Closing endpoints: gracefully, by force, and because they have failed.
+
+use ucs::config::Value;
+use ucs::slab::Key;
+use ucs::{Error, error, log};
+
+use super::{Active, Engine, Line, Sequel, Step, Task, Timer, Way, other_half};
+use crate::data::Datatype;
+
+impl Engine {
+    /// One of the user's handles is gone. After the last, the endpoint's requests carry on, and
+    /// then it closes.
+    pub(crate) fn release_endpoint(&mut self, key: Key) {
+        let Some(endpoint) = self.state.endpoints.get_mut(key) else { return };
+        endpoint.handles -= 1;
+        if endpoint.handles == 0 && !endpoint.is_reply && !endpoint.closing {
+            let close = self.state.work.spawn(Step::Close, Datatype::EMPTY, Sequel::Nothing);
+            self.begin_close(key, close);
+        }
+        self.state.tidy_endpoint(key);
+    }
+
+    /// Closes once the endpoint's requests are done and flushed. `close` fails if they were not,
+    /// or stopped advancing for `UCX_CLOSE_TIMEOUT`.
+    pub(crate) fn close(&mut self, key: Key, close: Active) {
+        self.begin_close(key, close);
+        self.settle(true);
+        if self.state.endpoints.get(key).is_some_and(|endpoint| endpoint.error().is_none()) {
+            self.time_close(key, None, 0);
+        }
+    }
+
+    fn begin_close(&mut self, key: Key, mut close: Active) {
+        self.state.cancel_stream(key);
+        let Some(endpoint) = self.state.endpoints.get_mut(key) else {
+            return self.state.work.finish(close);
+        };
+        (close.step, close.endpoint, endpoint.closing) = (Step::Close, Some(key), true);
+        let has_lost_nothing = endpoint.submitted == endpoint.flushed;
+        if endpoint.link().is_none() && has_lost_nothing && endpoint.early.is_empty() {
+            self.end_endpoint(key, closed());
+            return self.state.work.finish(close);
+        }
+        self.route(key, close);
+    }
+
+    pub(super) fn close_when_done(&mut self, key: Key, link: Key, close: Active) {
+        if self.state.endpoints.get(key).is_some_and(|endpoint| endpoint.needs_flush()) {
+            let step = Step::Flush { messages: true };
+            let flush = self.state.work.spawn(step, Datatype::EMPTY, Sequel::Settled(link));
+            self.state.queue(link, Line::Rma, flush);
+        }
+        match self.state.links.get_mut(link) {
+            Some(link) => link.closers.push(close),
+            None => self.state.work.finish(close),
+        }
+        self.state.work.schedule(Task::Transmit(link));
+    }
+
+    /// Finishes the closes of a link on which none of our requests is left.
+    pub(super) fn finish_closes(&mut self, key: Key) {
+        while let Some(link) = self.state.links.get_mut(key)
+            && let Some(mut close) = link.closers.pop()
+        {
+            if let Some(fault) = link.order.fault.take() {
+                close.doom(fault);
+            }
+            if let Some(endpoint) = close.endpoint {
+                self.end_endpoint(endpoint, closed());
+            }
+            self.state.work.finish(close);
+        }
+    }
+
+    /// Closes at once. The requests on the endpoint's connections fail as canceled.
+    pub(crate) fn abort(&mut self, key: Key) {
+        self.state.cancel_stream(key);
+        let Some(endpoint) = self.state.endpoints.get_mut(key) else { return };
+        endpoint.closing = true;
+        let error = error!(Canceled, "the endpoint was closed by force");
+        for link in [endpoint.link(), endpoint.inlet].into_iter().flatten() {
+            self.end_link(link, error.clone());
+        }
+        self.end_endpoint(key, error);
+    }
+
+    /// Looks four times within the timeout, and gives up if nothing advanced between any two.
+    pub(super) fn time_close(&mut self, key: Key, last: Option<u64>, strikes: u8) {
+        let Some(endpoint) = self.state.endpoints.get(key).filter(|e| e.error().is_none()) else {
+            return;
+        };
+        let (link, timeout) = (endpoint.link(), self.state.context.config().close_timeout);
+        let advances = link.map_or(0, |link| self.advances(link));
+        let strikes = if last == Some(advances) { strikes + 1 } else { 0 };
+        if strikes < 4 {
+            return self.timers.set(timeout / 4, Timer::Close { endpoint: key, advances, strikes });
+        }
+        let error = error!(
+            TimedOut,
+            "closing could not flush: the peer took nothing for UCX_CLOSE_TIMEOUT={}",
+            timeout.to_text()
+        );
+        match link {
+            Some(link) => self.end_link(link, error),
+            None => self.end_endpoint(key, error),
+        }
+    }
+
+    /// How far our requests on a link and its side links have come.
+    fn advances(&self, key: Key) -> u64 {
+        let lanes = self.state.links.get(key).and_then(|link| link.lanes.as_deref());
+        let links = lanes.into_iter().flat_map(|lanes| lanes.side_links()).chain([key]);
+        links.filter_map(|link| self.state.links.get(link)).map(|link| link.advances).sum()
+    }
+
+    /// Makes `error` the answer to everything that is started on an endpoint from now on. A link
+    /// that it held carries on with what is queued, and then tells the peer.
+    pub(crate) fn end_endpoint(&mut self, key: Key, error: Error) {
+        let state = &mut self.state;
+        let Some(endpoint) = state.endpoints.get_mut(key).filter(|e| e.error().is_none()) else {
+            return;
+        };
+        if !endpoint.closing && endpoint.handles > 0 {
+            log!(Diag, "an endpoint failed: {error}");
+        }
+        let way = std::mem::replace(&mut endpoint.way, Way::Ended(error.clone()));
+        let (pair, is_reply) = (endpoint.pair, endpoint.is_reply);
+        std::mem::take(&mut endpoint.early)
+            .for_each(|request| state.work.fail(request, error.clone()));
+        if let Way::Linked(link_key) = way
+            && let Some(link) = state.links.get_mut(link_key)
+        {
+            link.senders.retain(|sender| *sender != key);
+            link.reply.take_if(|reply| *reply == key);
+            link.refresh();
+            if !is_reply {
+                link.holders -= 1;
+                let goodbye =
+                    state.work.spawn_note(Step::Goodbye, other_half(pair), Sequel::Nothing);
+                state.queue(link_key, Line::Sends, goodbye);
+            }
+        }
+        self.leave_way(way, Some(&error));
+        self.end_stream_soon(key);
+        self.state.report_failure(key);
+        self.state.tidy_endpoint(key);
+    }
+}
+
+fn closed() -> Error {
+    error!(NotConnected, "the endpoint was closed")
+}

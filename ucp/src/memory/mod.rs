@@ -1,0 +1,21 @@
+//! Memory that peers and adapters can reach: mappings, their keys, and passing registrations.
+
+mod allocation;
+mod domain;
+mod export;
+pub(crate) mod key;
+mod mapped;
+mod mapping;
+mod pages;
+mod registry;
+mod window;
+
+pub use allocation::Memory;
+pub(crate) use domain::{Domain, Pin};
+pub use key::RemoteKey;
+pub(crate) use key::Unpacked;
+pub(crate) use mapped::Mapped;
+pub use mapping::{MapOptions, MappedRange, Mapping};
+pub(crate) use pages::Pages;
+pub(crate) use registry::{Lookup, Registry};
+pub(crate) use window::{Window, WindowKey};

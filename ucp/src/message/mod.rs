@@ -1,0 +1,13 @@
+//! What tagged and active messages share: the choice of protocol, the eager one, keeping what has
+//! arrived, and the credit that bounds that.
+
+mod arrival;
+mod eager;
+mod flow;
+mod send;
+mod spares;
+
+pub(crate) use arrival::{Arrival, Pending};
+pub(crate) use eager::{Assembly, Target, send_more};
+pub(crate) use flow::{Account, Allowance, Budget, Credit};
+pub(crate) use spares::Spares;

@@ -1,0 +1,50 @@
+//! Buffers of delivered messages, kept for later ones to reuse.
+
+/// The most memory that is kept.
+const MAX_BYTES: usize = 4 << 20;
+/// The smallest buffer, which also bounds how many are kept.
+const MIN_BUFFER: usize = 64;
+const CLASSES: usize = (MAX_BYTES / MIN_BUFFER).ilog2() as usize + 1;
+
+/// They are kept by size, so that a short message never holds on to a long buffer.
+#[derive(Default)]
+pub(crate) struct Spares {
+    classes: [Vec<Vec<u8>>; CLASSES],
+    bytes: usize,
+}
+
+#[inline]
+fn class_of(len: usize) -> usize {
+    (usize::BITS - (len.saturating_sub(1) / MIN_BUFFER).leading_zeros()) as usize
+}
+
+impl Spares {
+    /// An empty buffer with room for `len` bytes.
+    #[inline]
+    pub(crate) fn take(&mut self, len: usize) -> Vec<u8> {
+        if len == 0 {
+            return Vec::new();
+        }
+        let mut buffer = self.classes.get_mut(class_of(len)).and_then(Vec::pop).unwrap_or_default();
+        self.bytes -= buffer.capacity();
+        buffer.reserve_exact(len.max(MIN_BUFFER));
+        buffer
+    }
+
+    #[inline]
+    pub(crate) fn copy_of(&mut self, bytes: &[u8]) -> Vec<u8> {
+        let mut buffer = self.take(bytes.len());
+        buffer.extend_from_slice(bytes);
+        buffer
+    }
+
+    #[inline]
+    pub(crate) fn give(&mut self, mut buffer: Vec<u8>) {
+        let size = buffer.capacity();
+        if size >= MIN_BUFFER && self.bytes + size <= MAX_BYTES {
+            buffer.clear();
+            self.bytes += size;
+            self.classes[class_of(size)].push(buffer);
+        }
+    }
+}

@@ -1,0 +1,124 @@
+//! Matching tagged messages as they arrive.
+
+use ucs::slab::Key;
+
+use super::{Posted, TagInfo};
+use crate::engine::{Active, State, Step, Task, Violation};
+use crate::message::Pending;
+use crate::wire::{Announce, EagerSync, Offer};
+
+/// Where a message goes.
+enum Match {
+    Receive(Active),
+    /// To this offset of a multi-receive buffer.
+    Room(Key, usize),
+}
+
+impl State {
+    /// Gives a whole message to the oldest receive, if that is an ordinary one and matches.
+    #[inline(always)]
+    pub(crate) fn take_expected(&mut self, tag: u64, payload: &[u8]) -> bool {
+        let is_ordinary = |posted: &Posted| matches!(posted, Posted::One(_));
+        let Some(Posted::One(mut receive)) = self.tags.matcher.take_first_posted(tag, is_ordinary)
+        else {
+            return false;
+        };
+        (receive.tag, receive.len) = (tag, payload.len());
+        receive.unpack(0, payload);
+        self.work.finish(receive);
+        true
+    }
+
+    #[inline]
+    fn find_match(&mut self, info: TagInfo) -> Option<Match> {
+        while !self.tags.buffers.is_empty()
+            && let &Posted::Many(buffer) = self.tags.matcher.peek_posted(info.tag)?
+        {
+            if let Some(offset) = self.reserve(buffer, info.len) {
+                return Some(Match::Room(buffer, offset));
+            }
+        }
+        let Posted::One(mut receive) = self.tags.matcher.take_posted(info.tag)? else {
+            unreachable!("a multi-receive buffer has been looked for")
+        };
+        (receive.tag, receive.len, receive.step) = (info.tag, info.len, Step::Receive);
+        Some(Match::Receive(receive))
+    }
+
+    /// The earliest posted receive that matches, told what it has matched.
+    pub(crate) fn match_posted(&mut self, info: TagInfo) -> Option<Active> {
+        match self.find_match(info)? {
+            Match::Receive(receive) => Some(receive),
+            Match::Room(buffer, offset) => self.receive_at(buffer, offset, info),
+        }
+    }
+
+    /// Records an arrival for later receives to match.
+    #[inline]
+    pub(crate) fn keep(
+        &mut self,
+        link: Key,
+        info: TagInfo,
+        bytes: (&[u8], usize),
+        pending: Pending,
+    ) -> Result<Key, Violation> {
+        let key = self.record(link, info, bytes, pending)?;
+        self.tags.matcher.store(info.tag, key);
+        Ok(key)
+    }
+
+    #[inline]
+    pub(crate) fn on_eager(
+        &mut self,
+        link: Key,
+        tag: u64,
+        payload: &[u8],
+    ) -> Result<(), Violation> {
+        let info = TagInfo { tag, len: payload.len() };
+        match self.find_match(info) {
+            Some(Match::Receive(mut receive)) => {
+                receive.unpack(0, payload);
+                self.work.finish(receive);
+            }
+            Some(Match::Room(buffer, offset)) => self.place_whole(buffer, offset, tag, payload),
+            None => drop(self.keep(link, info, (payload, info.len), Pending::Nothing)?),
+        }
+        Ok(())
+    }
+
+    pub(crate) fn on_eager_sync(
+        &mut self,
+        link: Key,
+        EagerSync { tag, sender }: EagerSync,
+        payload: &[u8],
+    ) -> Result<(), Violation> {
+        let info = TagInfo { tag, len: payload.len() };
+        let Some(mut receive) = self.match_posted(info) else {
+            let pending = Pending::Acknowledgement { sender };
+            return self.keep(link, info, (payload, info.len), pending).map(drop);
+        };
+        receive.unpack(0, payload);
+        receive.remote = sender;
+        self.acknowledge(link, receive);
+        Ok(())
+    }
+
+    pub(crate) fn on_announce(
+        &mut self,
+        link: Key,
+        Announce { tag, sender, len }: Announce,
+        offers: &[u8],
+    ) -> Result<(), Violation> {
+        if !Offer::is_list(offers) {
+            return Err(Violation("ends in an offer that cannot be read"));
+        }
+        let info = TagInfo { tag, len: len as usize };
+        let arrival =
+            self.record(link, info, (offers, offers.len()), Pending::Rendezvous { sender })?;
+        match self.match_posted(info) {
+            Some(receive) => self.work.schedule(Task::Deliver(arrival, receive)),
+            None => self.tags.matcher.store(tag, arrival),
+        }
+        Ok(())
+    }
+}
