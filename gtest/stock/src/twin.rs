@@ -85,10 +85,12 @@ impl Pair {
 
     fn settle(&mut self) {
         let check = |event: Event| assert!(!matches!(event, Event::Closed { .. }), "{event:?}");
-        let_adapter_run();
-        while self.near.progress(check) + self.far.progress(check) > 0 {
+        let mut busy = true;
+        while busy {
             let_adapter_run();
+            busy = self.near.progress(check) + self.far.progress(check) > 0;
         }
+        let_adapter_run();
     }
 
     fn step(

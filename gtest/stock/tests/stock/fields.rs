@@ -4,7 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::run::{on_model, path_from};
 
-/// Names, such as `key0.len`, and their values.
+/// Where both twins map the memory that they register.
+pub(crate) const ARENA: u64 = 0x20_1234_0000;
+
+/// Names, such as `atomic.len`, and their values.
 pub(crate) type Fields = BTreeMap<String, String>;
 
 /// The logs of ucr and of stock, each on a fresh adapter.

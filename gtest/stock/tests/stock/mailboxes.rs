@@ -2,9 +2,8 @@
 //!
 //! Every bit of a mailbox is compared. docs/mlx5-model.md gives the reason for each difference.
 
-use crate::fields::{Fields, after, differences, field, number, pairs, twin_logs};
+use crate::fields::{ARENA, Fields, after, differences, field, number, pairs, twin_logs};
 
-const ARENA: u64 = 0x20_1234_0000;
 const CHUNKED: &str = "UCX_IB_REG_MT_THRESH=16k UCX_IB_REG_MT_CHUNK=16k";
 const RELAXED: &str = "UCX_IB_PCI_RELAXED_ORDERING=try";
 

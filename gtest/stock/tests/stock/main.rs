@@ -2,6 +2,7 @@
 //!
 //! These tests need `contrib/peers ucx`, and are ignored unless `contrib/test` asks for them.
 
+mod entries;
 mod fields;
 mod mailboxes;
 mod perftest;
