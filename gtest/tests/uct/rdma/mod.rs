@@ -2,6 +2,7 @@
 
 mod connecting;
 mod failures;
+mod model;
 mod processes;
 mod registration;
 
