@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use ucs::{Result, error, log};
-use uct::{Component, Resource};
+use uct::{Component, CudaDomain, Resource};
 
 use crate::address::MAX_ENTRIES;
 use crate::memory::{Domain, Registry};
@@ -22,6 +22,7 @@ struct Shared {
     /// Each with the index of its domain.
     resources: Vec<(Resource, usize)>,
     domains: Vec<Domain>,
+    cuda: Result<Arc<CudaDomain>>,
     registry: Registry,
 }
 
@@ -60,8 +61,12 @@ impl Context {
             }
             resources.push((resource, index));
         }
+        let cuda = found.cuda.ok_or_else(|| {
+            let absent = found.unavailable.into_iter().find(|(name, _)| *name == CudaDomain::NAME);
+            absent.map_or_else(|| error!(Unsupported, "UCX_TLS leaves cuda out"), |(_, why)| why)
+        });
         let (id, registry) = (ucs::sys::random() as u64, Registry::default());
-        Ok(Self(Arc::new(Shared { id, config, resources, domains, registry })))
+        Ok(Self(Arc::new(Shared { id, config, resources, domains, cuda, registry })))
     }
 
     /// Makes a worker for the calling thread, with an interface on every device.
@@ -91,6 +96,12 @@ impl Context {
     #[inline]
     pub(crate) fn domains(&self) -> &[Domain] {
         &self.0.domains
+    }
+
+    /// The domain of device memory, or why there is none.
+    #[inline]
+    pub(crate) fn cuda(&self) -> Result<&Arc<CudaDomain>, &ucs::Error> {
+        self.0.cuda.as_ref()
     }
 
     #[inline]

@@ -53,7 +53,7 @@ pub use memory::{MapOptions, MappedRange, Mapping, Memory, RemoteKey};
 pub use tag::TagInfo;
 pub use ucs::config::{Auto, NameList, Settings, Size};
 pub use ucs::{Error, Result, Status};
-pub use uct::Access;
+pub use uct::{Access, MemoryKind};
 
 /// What the test suite reaches into. Nothing here is stable.
 #[cfg(feature = "internals")]

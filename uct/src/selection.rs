@@ -6,7 +6,7 @@ use ucs::config::{NameList, Value};
 use ucs::{Error, Result, error, log};
 
 use crate::ib::RC_MLX5;
-use crate::{Component, Config, CudaDomain, Resource, Scope, cuda};
+use crate::{Component, Config, CudaDomain, Resource, Scope};
 
 /// UCX's names for groups of transports, and for transports that ours stand in for.
 const ALIASES: &[(&[&str], &[&str])] = &[
@@ -14,7 +14,7 @@ const ALIASES: &[(&[&str], &[&str])] = &[
     (&["mm", "posix", "sysv"], &["shm"]),
     (&["rc", "rc_v", "ib"], &["rc_verbs"]),
     (&["rc_x"], &["rc_mlx5"]),
-    (&["cuda"], &[cuda::NAME]),
+    (&["cuda"], &[CudaDomain::NAME]),
 ];
 
 /// UCX's other transports. Job scripts name them on hosts that lack them, so they are no mistake.
@@ -128,10 +128,10 @@ pub fn discover(config: &Config, components: &[Box<dyn Component>]) -> Result<Di
             log!(Warn, "UCX_NET_DEVICES names {name:?}, but this host has only {present}");
         }
     }
-    if selected(cuda::NAME) {
+    if selected(CudaDomain::NAME) {
         match CudaDomain::open(&config.cuda) {
             Ok(domain) => found.cuda = Some(Arc::new(domain)),
-            Err(why) => found.unavailable.push((cuda::NAME, why)),
+            Err(why) => found.unavailable.push((CudaDomain::NAME, why)),
         }
     }
     Ok(found)

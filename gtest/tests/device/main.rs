@@ -4,3 +4,4 @@
 
 mod domain;
 mod driver;
+mod transfers;

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use uct::IoVec;
 
-use crate::data::Datatype;
+use crate::data::{Datatype, Staged};
 use crate::{MappedRange, Memory};
 
 /// Bytes that a send can own: anything that is `AsRef<[u8]>`, an [`Iov`] of such, a
@@ -115,7 +115,14 @@ impl MappedRange {
             return Datatype::imported(self.memory);
         }
         // SAFETY: the request holds the mapping, which gives out no reference.
-        unsafe { Datatype::shared(self.memory) }
+        unsafe {
+            match &self.mapped.device {
+                Some(device) => {
+                    Datatype::staged(Staged::new(device.clone(), self.memory), self.memory.len)
+                }
+                None => Datatype::shared(self.memory),
+            }
+        }
     }
 }
 

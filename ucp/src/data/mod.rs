@@ -2,12 +2,15 @@
 #![allow(unsafe_code, unreachable_pub)]
 
 mod generic;
+mod staged;
 
 use std::ptr::{self, NonNull};
+use std::sync::Arc;
 
 pub(crate) use generic::{Generic, GenericOps};
 use smallvec::SmallVec;
-use ucs::Status;
+pub(crate) use staged::Staged;
+use ucs::{Error, Status};
 use uct::{Access, IoVec};
 
 use crate::memory::Window;
@@ -35,6 +38,8 @@ enum Layout {
         start: usize,
     },
     Generic(Generic),
+    /// In the memory of a device.
+    Staged(Arc<Staged>),
     /// The bytes at `address` of a mapping that may be closed at any moment.
     Window {
         window: NonNull<Window>,
@@ -87,6 +92,11 @@ impl Datatype {
         Self { len, layout: Layout::Generic(generic) }
     }
 
+    /// The `len` bytes of device memory that `staged` was made for.
+    pub(crate) fn staged(staged: Arc<Staged>, len: usize) -> Self {
+        Self { len, layout: Layout::Staged(staged) }
+    }
+
     /// # Safety
     /// `window` outlives the request.
     pub(crate) unsafe fn window(window: &Window, address: u64, len: usize) -> Self {
@@ -104,13 +114,14 @@ impl Datatype {
             Layout::Contiguous(_) | Layout::Shared(_) => Shape::Contiguous,
             Layout::Imported(_) => Shape::Imported,
             Layout::Scattered { .. } => Shape::Scattered,
-            Layout::Generic(_) | Layout::Window { .. } => Shape::Packed,
+            Layout::Generic(_) | Layout::Staged(_) | Layout::Window { .. } => Shape::Packed,
         }
     }
 
+    /// Whether its request must call [`finish`](Self::finish).
     #[inline(always)]
-    pub(crate) fn is_generic(&self) -> bool {
-        matches!(self.layout, Layout::Generic(_))
+    pub(crate) fn needs_finish(&self) -> bool {
+        matches!(self.layout, Layout::Generic(_) | Layout::Staged(_))
     }
 
     /// The one range that it is, for a transport to read or write.
@@ -140,13 +151,28 @@ impl Datatype {
         Self { len, layout }
     }
 
-    /// Ends the use of a generic buffer. Any other needs nothing.
-    pub(crate) fn finish(&mut self) {
-        if let Layout::Generic(generic) = self.layout {
-            self.layout = Layout::Imported(ptr::null_mut());
-            // SAFETY: the layout was its only copy in use, and is gone.
-            unsafe { generic.finish() };
+    /// Ends the use of a generic buffer, or lands the last bytes of a device's. Any other needs
+    /// nothing.
+    pub(crate) fn finish(&mut self) -> Result<(), Error> {
+        if !self.needs_finish() {
+            return Ok(());
         }
+        match std::mem::replace(&mut self.layout, Layout::Imported(ptr::null_mut())) {
+            // SAFETY: the layout was its only copy in use, and is gone.
+            Layout::Generic(generic) => unsafe { generic.finish() },
+            Layout::Staged(staged) => staged.finish()?,
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// Why packing or unpacking has failed with `status`.
+    pub(crate) fn cause(&self, status: Status) -> Error {
+        match &self.layout {
+            Layout::Staged(staged) => staged.cause(),
+            _ => None,
+        }
+        .unwrap_or(status.into())
     }
 
     /// Shows `visit` the non-empty pieces of `len` bytes at `offset` that this processor can
@@ -163,7 +189,10 @@ impl Datatype {
                 // SAFETY: promised to `scattered`.
                 walk_list(unsafe { list.as_ref() }, (index, start), offset, len, &mut visit);
             }
-            Layout::Imported(_) | Layout::Generic(_) | Layout::Window { .. } => {}
+            Layout::Imported(_)
+            | Layout::Generic(_)
+            | Layout::Staged(_)
+            | Layout::Window { .. } => {}
         }
     }
 
@@ -187,6 +216,7 @@ impl Datatype {
             _ if out.is_empty() => {}
             Layout::Imported(_) => return Err(Status::Unsupported),
             Layout::Generic(generic) => return generic.pack(offset, out),
+            Layout::Staged(ref staged) => staged.read(offset, out)?,
             Layout::Window { window, address } => {
                 let (address, len) = (address + offset as u64, out.len());
                 // SAFETY: promised to `window`.
@@ -226,6 +256,7 @@ impl Datatype {
             _ if bytes.is_empty() => Ok(()),
             Layout::Imported(_) | Layout::Window { .. } => Err(Status::Unsupported),
             Layout::Generic(generic) => generic.unpack(offset, bytes),
+            Layout::Staged(ref staged) => staged.write(offset, bytes),
             Layout::Contiguous(_) | Layout::Shared(_) | Layout::Scattered { .. } => {
                 let (copy, mut next) = (self.copier(), bytes.as_ptr());
                 self.walk(offset, bytes.len(), |piece| {

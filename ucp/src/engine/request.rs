@@ -112,7 +112,7 @@ impl Operation {
 
     #[cold]
     pub(crate) fn doom_buffer(&mut self, status: Status) {
-        self.doom(Error::from(status).context("the bytes of the buffer could not be copied"));
+        self.doom(self.data.cause(status).context("the bytes of the buffer could not be copied"));
     }
 
     #[inline]
@@ -183,7 +183,7 @@ impl Request {
     /// callback, until the callback is called.
     #[inline(always)]
     pub(crate) unsafe fn start(place: NonNull<Self>, tag: u64, data: Datatype) -> Active {
-        let (request, is_generic) = (place.as_ptr(), data.is_generic());
+        let (request, needs_finish) = (place.as_ptr(), data.needs_finish());
         // SAFETY: the caller vouches for `place`. Field by field, so that `hold` is not copied.
         unsafe {
             (&raw mut (*request).status).write(AtomicI8::new(IN_PROGRESS));
@@ -202,7 +202,7 @@ impl Request {
             (&raw mut (*operation).step).write(Step::Receive);
         }
         let mut request = Active(place);
-        if is_generic {
+        if needs_finish {
             // Only a request that holds something is finished with care.
             request.hold();
         }

@@ -142,7 +142,9 @@ impl Work {
                 hold.pins.drain(..).for_each(|pin| pin.revoke());
             }
             self.spares.give(hold.header);
-            request.data.finish();
+            if let Err(cause) = request.data.finish() {
+                request.doom(cause.context("the bytes of the buffer could not be copied"));
+            }
         }
         let status = request.cause.as_ref().map_or(OK, |cause| cause.status().code());
         let then = request.then().get();

@@ -6,9 +6,9 @@ use std::sync::Arc;
 
 use rustc_hash::FxBuildHasher;
 use ucs::{Result, error, log};
-use uct::{Access, IoVec, Region, RegisterParams};
+use uct::{Access, DeviceAllocation, IoVec, Region, RegisterParams};
 
-use super::{MapOptions, Pages, Window, WindowKey};
+use super::{Device, MapOptions, Pages, Window, WindowKey};
 use crate::{Addressing, AtomicMode, Context, KeyMode};
 
 /// The high word of a key that follows from an adapter's symmetric key.
@@ -26,10 +26,13 @@ pub(crate) struct Mapped {
     pub(crate) imported: bool,
     /// This process may write it.
     pub(crate) writable: bool,
+    /// Where it is, if only a driver can reach it. No domain then has it registered.
+    pub(crate) device: Option<Device>,
     pub(super) window: Option<Arc<Window>>,
     /// Each with the index of its domain. They are dropped before the pages.
     regions: Vec<(usize, Region)>,
     pages: Option<Arc<Pages>>,
+    _device_allocation: Option<DeviceAllocation>,
     listed: bool,
     pub(super) context: Context,
 }
@@ -39,6 +42,8 @@ pub(super) enum Origin {
     Allocated(Pages),
     Adopted(Pages),
     Borrowed(IoVec),
+    AllocatedOn(Device, DeviceAllocation),
+    BorrowedOn(Device, IoVec),
 }
 
 impl Mapped {
@@ -54,9 +59,11 @@ impl Mapped {
             atomics: None,
             imported: false,
             writable: true,
+            device: None,
             window: None,
             regions: Vec::new(),
             pages: None,
+            _device_allocation: None,
             listed: false,
             context: context.clone(),
         }
@@ -73,12 +80,17 @@ impl Mapped {
         options: Option<&MapOptions>,
     ) -> Result<Arc<Self>> {
         let listed = matches!(&origin, Origin::Allocated(pages) if pages.memory.len > 0);
-        let (memory, pages) = match origin {
-            Origin::Allocated(pages) | Origin::Adopted(pages) => (pages.memory, Some(pages.into())),
-            Origin::Borrowed(memory) => (memory, None),
+        let (memory, pages, device, allocation) = match origin {
+            Origin::Allocated(pages) | Origin::Adopted(pages) => {
+                (pages.memory, Some(pages.into()), None, None)
+            }
+            Origin::Borrowed(memory) => (memory, None, None, None),
+            Origin::AllocatedOn(device, owned) => (owned.memory(), None, Some(device), Some(owned)),
+            Origin::BorrowedOn(device, memory) => (memory, None, Some(device), None),
         };
         let mut mapped = Self::bare(context, memory, options.map_or(Access::READ, |o| o.access));
-        mapped.pages = pages;
+        let is_registrable = device.is_none() && memory.len > 0;
+        (mapped.pages, mapped.device, mapped._device_allocation) = (pages, device, allocation);
         let chosen = options.map_or(Ok(None), |options| chosen_key(context, options))?;
 
         let mut params = RegisterParams::from(mapped.access);
@@ -89,7 +101,7 @@ impl Mapped {
             params.exportable = options.exportable;
         }
         let domains = context.domains().iter().enumerate();
-        for (index, domain) in domains.filter(|(_, d)| d.opens_memory() && memory.len > 0) {
+        for (index, domain) in domains.filter(|(_, d)| d.opens_memory() && is_registrable) {
             // SAFETY: the pages outlive the regions, and the caller vouches for other memory.
             match unsafe { domain.inner.register(memory, params) } {
                 Ok(region) => mapped.regions.push((index, region)),
@@ -126,6 +138,14 @@ impl Mapped {
     }
 
     fn choose_atomics(&mut self, mode: AtomicMode) -> Result<()> {
+        if self.device.is_some() {
+            return match mode {
+                AtomicMode::Adapter => {
+                    Err(error!(Unsupported, "no adapter makes atomics on device memory"))
+                }
+                _ => Ok(()),
+            };
+        }
         let adapter = self.context.domains().iter().position(|domain| domain.is_adapter());
         if mode == AtomicMode::Adapter && adapter.is_none() {
             return Err(error!(
@@ -151,7 +171,14 @@ impl Mapped {
         let open = |key| {
             // SAFETY: the caller makes the same promise.
             let window = unsafe {
-                Window::new(key, self.start, self.access, self.memory, self.pages.clone())
+                Window::new(
+                    key,
+                    self.start,
+                    self.access,
+                    self.memory,
+                    self.pages.clone(),
+                    self.device.clone(),
+                )
             };
             self.context.registry().open(window)
         };

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use ucs::{Result, error};
-use uct::{Access, IoVec, Span};
+use uct::{Access, IoVec, MemoryKind, Span};
 
 use super::mapped::Origin;
 use super::{Mapped, Pages};
@@ -24,6 +24,7 @@ pub struct MapOptions {
     pub(super) symmetric: bool,
     pub(super) exportable: bool,
     pub(super) on_demand: bool,
+    kind: Option<MemoryKind>,
 }
 
 impl Default for MapOptions {
@@ -35,9 +36,15 @@ impl Default for MapOptions {
 impl MapOptions {
     /// Peers with the key have `access`.
     pub fn new(access: Access) -> Self {
-        let (atomics, key) = (None, None);
+        let (atomics, key, kind) = (None, None, None);
         let (symmetric, exportable, on_demand) = (false, false, false);
-        Self { access, local_write: true, atomics, key, symmetric, exportable, on_demand }
+        Self { access, local_write: true, atomics, key, symmetric, exportable, on_demand, kind }
+    }
+
+    /// The kind of memory to allocate, in place of the host's. Of borrowed memory, the kind that
+    /// it is, so that the driver need not be asked.
+    pub fn memory(self, kind: MemoryKind) -> Self {
+        Self { kind: Some(kind), ..self }
     }
 
     /// What makes its atomics, in place of `UCX_ATOMIC_MODE`.
@@ -100,8 +107,8 @@ impl MapOptions {
 pub struct Mapping(pub(crate) Arc<Mapped>);
 
 impl Context {
-    /// Allocates and maps `len` zeroed bytes. Peers on this host reach them with plain loads and
-    /// stores.
+    /// Allocates and maps `len` zeroed bytes. Peers on this host reach host memory with plain
+    /// loads and stores.
     pub fn map(&self, len: usize, options: MapOptions) -> Result<Mapping> {
         // SAFETY: there is no fixed address.
         unsafe { self.map_at(None, len, options) }
@@ -117,19 +124,33 @@ impl Context {
     ) -> Result<Mapping> {
         // SAFETY: the caller vouches for the address, and the pages are not borrowed.
         unsafe {
-            let pages = Pages::allocate(self.domains(), len, options.access, at)?;
-            Mapped::new(self, Origin::Allocated(pages), Some(&options)).map(Mapping)
+            let origin = match self.device(options.kind.unwrap_or_default())? {
+                None => {
+                    Origin::Allocated(Pages::allocate(self.domains(), len, options.access, at)?)
+                }
+                Some(_) if at.is_some() => {
+                    return Err(error!(Unsupported, "device memory cannot have a fixed address"));
+                }
+                Some(device) => {
+                    let allocation = device.cuda.allocate(device.kind, len)?;
+                    Origin::AllocatedOn(device, allocation)
+                }
+            };
+            Mapped::new(self, origin, Some(&options)).map(Mapping)
         }
     }
 
     /// Maps `bytes`, which the mapping then owns.
     pub fn map_owned(&self, bytes: Vec<u8>, options: MapOptions) -> Result<Mapping> {
+        if let Some(kind) = options.kind.filter(|&kind| kind != MemoryKind::Host) {
+            return Err(error!(InvalidParam, "a vector is not {kind} memory"));
+        }
         let origin = Origin::Adopted(Pages::adopt(bytes));
         // SAFETY: it is not borrowed.
         unsafe { Mapped::new(self, origin, Some(&options)) }.map(Mapping)
     }
 
-    /// Maps `len` bytes of the caller's at `base`. Safe code cannot:
+    /// Maps `len` bytes of the caller's at `base`, which may be on a device. Safe code cannot:
     ///
     /// ```compile_fail,E0133
     /// fn map(context: &ucp::Context, bytes: &mut [u8]) {
@@ -141,16 +162,21 @@ impl Context {
     /// The bytes are initialised. They stay readable, and writable unless `options` are
     /// [`read_only`](MapOptions::read_only), until the mapping, its clones and its ranges are
     /// dropped. No reference to them exists while a peer or the mapping writes them, and no
-    /// mutable one while one reads them.
+    /// mutable one while one reads them. They are all of one kind: that which `options` state, or
+    /// else that which [`memory_kind`](Self::memory_kind) finds.
     pub unsafe fn map_borrowed(
         &self,
         base: *mut u8,
         len: usize,
         options: MapOptions,
     ) -> Result<Mapping> {
+        let memory = IoVec { base, len };
+        let origin = match self.device(options.kind.map_or_else(|| self.memory_kind(base), Ok)?)? {
+            Some(device) => Origin::BorrowedOn(device, memory),
+            None => Origin::Borrowed(memory),
+        };
         // SAFETY: the caller makes the same promise.
-        unsafe { Mapped::new(self, Origin::Borrowed(IoVec { base, len }), Some(&options)) }
-            .map(Mapping)
+        unsafe { Mapped::new(self, origin, Some(&options)) }.map(Mapping)
     }
 }
 
@@ -171,6 +197,11 @@ impl Mapping {
         self.0.memory.base
     }
 
+    /// What kind of memory it is.
+    pub fn kind(&self) -> MemoryKind {
+        self.0.device.as_ref().map_or(MemoryKind::Host, |device| device.kind)
+    }
+
     /// Whether an adapter makes peers' atomics on it. They are then not atomic with respect to
     /// [`atomic_u64`](Self::atomic_u64), so apply your own through an endpoint to yourself.
     pub fn has_adapter_atomics(&self) -> bool {
@@ -187,6 +218,9 @@ impl Mapping {
         if self.0.imported {
             return Err(error!(Unsupported, "only an adapter can reach an imported mapping"));
         }
+        if self.0.device.is_some() {
+            return Err(error!(Unsupported, "only copies can reach {} memory", self.kind()));
+        }
         // SAFETY: the mapping owns the memory or was promised it, and gives out no reference.
         Ok(unsafe { Span::new(self.0.memory) })
     }
@@ -194,13 +228,21 @@ impl Mapping {
     /// Copies out the bytes at `offset`, or fails with `OutOfRange`.
     #[inline]
     pub fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
-        Ok(self.span()?.read(offset as u64, bytes)?)
+        match &self.0.device {
+            // SAFETY: the mapping owns the memory or was promised it.
+            Some(device) => unsafe { device.read(self.0.memory, offset, bytes) },
+            None => Ok(self.span()?.read(offset as u64, bytes)?),
+        }
     }
 
     /// Copies `bytes` in at `offset`, or fails with `OutOfRange`.
     #[inline]
     pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
-        Ok(self.writable()?.span()?.write(offset as u64, bytes)?)
+        match &self.writable()?.0.device {
+            // SAFETY: as for `read`, and it is writable.
+            Some(device) => unsafe { device.write(self.0.memory, offset, bytes) },
+            None => Ok(self.span()?.write(offset as u64, bytes)?),
+        }
     }
 
     /// The aligned 32-bit word at `offset`.

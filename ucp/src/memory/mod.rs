@@ -1,6 +1,7 @@
 //! Memory that peers and adapters can reach: mappings, their keys, and passing registrations.
 
 mod allocation;
+mod device;
 mod domain;
 mod export;
 pub(crate) mod key;
@@ -11,6 +12,7 @@ mod registry;
 mod window;
 
 pub use allocation::Memory;
+pub(crate) use device::Device;
 pub(crate) use domain::{Domain, Pin};
 pub use key::RemoteKey;
 pub(crate) use key::Unpacked;

@@ -1,8 +1,8 @@
 //! Operations that a transport carries out by itself, and atomics built from compare-swap.
 #![allow(unsafe_code)]
 
+use ucs::Status;
 use ucs::slab::Key;
-use ucs::{Error, Status};
 use uct::{Atomic, AtomicOp, Segments, Started, Ticket, Width};
 
 use super::store_previous;
@@ -76,7 +76,7 @@ impl Engine {
         }
         request.doom(match status {
             Status::InvalidAddress => super::refusal(status),
-            status => Error::from(status),
+            status => request.data.cause(status),
         });
         Ok(Sent::All)
     }

@@ -6,11 +6,14 @@
 use std::sync::atomic::{Ordering, fence};
 
 use smallvec::SmallVec;
+use std::sync::Arc;
+
 use ucs::slab::Key;
 use ucs::{Error, Result, Status};
 
 use super::{MAX_QUERIES, refusal};
 use crate::data::Datatype;
+use crate::data::Staged;
 use crate::engine::{
     Active, Engine, Line, Operation, Outcome, Sent, Sequel, State, Step, Task, Violation,
 };
@@ -37,6 +40,8 @@ pub(crate) struct Order {
     /// A failure for the next flush to report, and one for the peer's next flush.
     pub(crate) fault: Option<Error>,
     pub(super) peers_fault: Option<Status>,
+    /// The peer's put to device memory of which some parts have come.
+    pub(super) staged_put: Option<Arc<Staged>>,
 }
 
 impl Order {

@@ -4,13 +4,16 @@
 //! put or any other atomic fails the next flush.
 #![allow(unsafe_code)]
 
+use std::sync::Arc;
+
 use ucs::slab::Key;
 use ucs::{Error, Status, error};
 use uct::Access;
 
 use super::store_previous;
-use crate::data::{Datatype, Segments};
+use crate::data::{Datatype, Segments, Staged};
 use crate::engine::{Engine, Landing, Line, Operation, Rma, Sent, Sequel, State, Step, Violation};
+use crate::memory::Window;
 use crate::wire::{Amo, Fetched, Frame, Get, Put};
 
 /// The most gets, fetching atomics and flushes that a link has unanswered.
@@ -70,6 +73,24 @@ impl Engine {
     }
 }
 
+/// Writes a part of a put to device memory. The parts of one put come in order, and share `staged`,
+/// so that each overlaps with the copy of those before it.
+fn stage_put(
+    window: &Window,
+    staged: &mut Option<Arc<Staged>>,
+    put: Put,
+    bytes: &[u8],
+) -> Result<(), Status> {
+    if put.offset == 0 {
+        *staged = None;
+        *staged = Some(window.stage(Access::WRITE, put.address, put.len)?);
+    }
+    // Without one, the first part has been refused, and that fault stands.
+    staged.as_ref().ok_or(Status::InvalidAddress)?.write(put.offset as usize, bytes)?;
+    let whole = staged.take_if(|_| put.offset.saturating_add(bytes.len() as u64) >= put.len);
+    whole.map_or(Ok(()), |staged| staged.finish()).map_err(|cause| cause.status())
+}
+
 impl State {
     fn note_fault(&mut self, link: Key, result: Result<(), Status>) -> Result<(), Violation> {
         if let Err(status) = result {
@@ -87,6 +108,11 @@ impl State {
     pub(crate) fn on_put(&mut self, link: Key, put: Put, bytes: &[u8]) -> Result<(), Violation> {
         let window = self.lookup.window(self.context.registry(), (put.low, put.high));
         let written = window.and_then(|window| {
+            if window.is_on_device()
+                && let Some(link) = self.links.get_mut(link)
+            {
+                return stage_put(window, &mut link.order.staged_put, put, bytes);
+            }
             window.with(Access::WRITE, put.address, put.len, |span| span.write(put.offset, bytes))
         });
         self.note_fault(link, written)
@@ -126,6 +152,14 @@ impl State {
                 answer.hold().pages = Some(pages);
                 answer
             }
+            Ok((window, None)) if window.is_on_device() => {
+                match window.stage(Access::READ, get.address, get.len) {
+                    Ok(staged) => {
+                        self.work.spawn(Step::Stream { len }, Datatype::staged(staged, len), sequel)
+                    }
+                    Err(status) => self.work.spawn_note(Step::Refuse(status), get.receiver, sequel),
+                }
+            }
             Ok((window, None)) => {
                 // SAFETY: the answer holds the window.
                 let data = unsafe { Datatype::window(window, get.address, len) };
@@ -142,11 +176,7 @@ impl State {
     pub(crate) fn on_amo(&mut self, link: Key, amo: Amo) -> Result<(), Violation> {
         let atomic = amo.atomic().ok_or(Violation("names no atomic operation"))?;
         let window = self.lookup.window(self.context.registry(), (amo.low, amo.high));
-        let previous = window.and_then(|window| {
-            window.with(Access::ATOMIC, amo.address, atomic.width as u64, |span| {
-                span.apply(0, atomic)
-            })
-        });
+        let previous = window.and_then(|window| window.apply(amo.address, atomic));
         if amo.receiver == 0 {
             return self.note_fault(link, previous.map(drop));
         }

@@ -23,9 +23,6 @@ use ucs::{Result, error};
 
 use crate::{IoVec, MemoryKind};
 
-/// What `UCX_TLS` calls it.
-pub(crate) const NAME: &str = "cuda_copy";
-
 ucs::settings! {
     /// The settings of the [`CudaDomain`].
     pub struct CudaConfig {
@@ -48,6 +45,9 @@ pub struct CudaDomain {
 }
 
 impl CudaDomain {
+    /// What `UCX_TLS` calls it.
+    pub const NAME: &str = "cuda_copy";
+
     /// Loads the driver, without starting it, or says why there is none.
     pub fn open(config: &CudaConfig) -> Result<Self> {
         Ok(Self { driver: Driver::get()?, config: config.clone(), gpus: Mutex::default() })
