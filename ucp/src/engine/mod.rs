@@ -135,6 +135,7 @@ impl Engine {
     #[inline(never)]
     fn progress_at(&mut self, now: Instant) -> usize {
         self.interfaces.iter_mut().for_each(|interface| interface.service(now));
+        self.state.context.release_freed();
         // Timers come last, so that what has arrived in time counts.
         let count = self.poll_all() + self.serve_sockets(now) + self.fire_timers(now);
         self.settle(false);

@@ -8,7 +8,7 @@ use uct::{
     Cached, DomainAttributes, IoVec, MemoryDomain, Region, RegisterParams, RegistrationCache,
 };
 
-use crate::Config;
+use crate::{Config, Context};
 
 /// What finding a registration in the cache costs.
 const CACHE_HIT_NS: f64 = 300.0;
@@ -64,6 +64,26 @@ impl Domain {
                 None => self.inner.register(memory, params).map(Pin::Own),
             }
         }
+    }
+}
+
+impl Context {
+    fn caches(&self) -> impl Iterator<Item = &RegistrationCache> {
+        self.domains().iter().filter_map(|domain| domain.cache.as_ref())
+    }
+
+    /// Unpins what the application has freed, which would otherwise wait for its next transfer.
+    pub(crate) fn release_freed(&self) {
+        self.caches().for_each(RegistrationCache::release_freed);
+    }
+
+    /// Runs `register`, and once more without the idle cached regions if it fails. Those of all
+    /// domains count against one limit on locked memory.
+    pub(crate) fn making_room<T>(&self, register: impl Fn() -> Result<T>) -> Result<T> {
+        register().or_else(|_| {
+            self.caches().for_each(RegistrationCache::evict_idle);
+            register()
+        })
     }
 }
 

@@ -103,7 +103,7 @@ impl Mapped {
         let domains = context.domains().iter().enumerate();
         for (index, domain) in domains.filter(|(_, d)| d.opens_memory() && is_registrable) {
             // SAFETY: the pages outlive the regions, and the caller vouches for other memory.
-            match unsafe { domain.inner.register(memory, params) } {
+            match context.making_room(|| unsafe { domain.inner.register(memory, params) }) {
                 Ok(region) => mapped.regions.push((index, region)),
                 Err(why) if options.is_some() && domain.is_adapter() => {
                     return Err(why.context(&domain.attributes.name));

@@ -240,7 +240,8 @@ impl Engine {
         let mut params = RegisterParams::from(Access::empty());
         params.local_write = writes;
         // SAFETY: the request keeps the pin, and drops it before it hands back the buffer.
-        hold.pins.push(unsafe { domain.pin(memory, params) }?);
+        let pin = || unsafe { domain.pin(memory, params) };
+        hold.pins.push(self.state.context.making_room(pin)?);
         Ok(())
     }
 

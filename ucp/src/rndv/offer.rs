@@ -75,7 +75,8 @@ impl Engine {
                 // SAFETY: the request keeps the pin, and drops it before it hands back the
                 // buffer, which until then is only read.
                 #[allow(unsafe_code)]
-                let pin = unsafe { domain.pin(memory, Access::READ.into()) }?;
+                let pin = || unsafe { domain.pin(memory, Access::READ.into()) };
+                let pin = self.state.context.making_room(pin)?;
                 pin.region().pack_revocable_key(key)?;
                 hold.pins.push(pin);
                 (memory.base.expose_provenance(), domain.is_adapter())

@@ -11,6 +11,7 @@ pub(crate) mod monitor;
 
 use std::fmt;
 use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 pub use config::{CacheConfig, Caching, Limit};
@@ -45,8 +46,6 @@ pub struct CacheCounters {
 #[derive(Default)]
 struct State {
     index: Index,
-    /// How far the monitor's changes have been applied to the index.
-    position: u64,
     counters: CacheCounters,
 }
 
@@ -59,6 +58,9 @@ struct Shared {
     monitor: OnceLock<Option<&'static dyn Monitor>>,
     fork_generation: u64,
     state: Mutex<State>,
+    /// How far the monitor's changes have been applied to the index. Relaxed: it changes under the
+    /// lock, and outside that it is only a hint.
+    position: AtomicU64,
 }
 
 impl Shared {
@@ -94,7 +96,8 @@ impl Shared {
         let state = &mut *guard;
         if let Some(Some(monitor)) = self.monitor.get() {
             let mut changed = |range| state.index.remove_changed(&range, &mut removed);
-            state.position = monitor.changes(state.position, &mut changed);
+            let position = monitor.changes(self.position.load(Ordering::Relaxed), &mut changed);
+            self.position.store(position, Ordering::Relaxed);
             state.counters.invalidations += removed.len() as u64;
         }
         Some(step(state, &mut removed))
@@ -142,6 +145,7 @@ impl RegistrationCache {
             monitor: if is_off { OnceLock::from(None) } else { OnceLock::new() },
             fork_generation: fork_generation(),
             state: Mutex::default(),
+            position: AtomicU64::new(0),
         }))
     }
 
@@ -188,7 +192,7 @@ impl RegistrationCache {
             }
             state.counters.misses += 1;
             let merged = if trusted { state.index.merged(&range, &params) } else { range.clone() };
-            Err(Miss { merged, position: state.position })
+            Err(Miss { merged, position: self.0.position.load(Ordering::Relaxed) })
         });
         match found {
             Some(Ok(entry)) => Ok(Cached(entry)),
@@ -260,9 +264,15 @@ impl RegistrationCache {
     }
 
     /// Deregisters the idle regions whose memory has been freed, so that their pages go back to
-    /// the system. Every other call does this too. With none, it costs an uncontended lock.
+    /// the system. Every other call does this too. With nothing freed, it takes no lock.
     pub fn release_freed(&self) {
-        self.0.update(|_, _| ());
+        let applied = self.0.position.load(Ordering::Relaxed);
+        if let Some(Some(monitor)) = self.0.monitor.get()
+            && !self.0.is_inherited()
+            && monitor.changes(applied, &mut drop) != applied
+        {
+            self.0.update(|_, _| ());
+        }
     }
 
     /// Deregisters every idle region, for when something else has run out of lockable memory.
