@@ -147,6 +147,7 @@ impl Pair {
             assert!(measured_put(&mut self.near, self.endpoint, data, &self.key, address));
             assert!(measured_am(&mut self.near, self.endpoint, data));
             let_adapter_run();
+            measured_service(&mut self.far);
             measured_poll(&mut self.far, &mut arrivals);
             assert_eq!(arrivals, round);
             self.settle();
@@ -175,12 +176,27 @@ fn measured_am(near: &mut Interface, to: Endpoint, data: &[u8]) -> bool {
 #[inline(never)]
 #[unsafe(no_mangle)]
 fn measured_poll(far: &mut Interface, arrivals: &mut u32) {
-    far.progress(|event| {
-        if let Event::Message { id: AM_ID, data, .. } = event {
+    let mut take = |id, data: &[u8]| {
+        if id == AM_ID {
             black_box(data);
             *arrivals += 1;
         }
-    });
+        true
+    };
+    if far.skim(|_, id, data| take(id, data)) {
+        while let Some(event) = far.poll() {
+            if let Event::Message { id, data, .. } = event {
+                take(id, data);
+            }
+        }
+    }
+}
+
+/// What a progress call adds when some microseconds have passed since it last did this.
+#[inline(never)]
+#[unsafe(no_mangle)]
+fn measured_service(far: &mut Interface) {
+    far.service(std::time::Instant::now());
 }
 
 fn main() {

@@ -144,6 +144,22 @@ impl Interface {
         {
             return Ok(Started::Done);
         }
+        self.am_short_posted(endpoint, id, header, payload)
+    }
+
+    #[inline(never)]
+    fn am_short_posted(
+        &mut self,
+        endpoint: Endpoint,
+        id: u8,
+        header: u64,
+        payload: &[u8],
+    ) -> Result<Started, Status> {
+        if let AnyTransport::RcMlx5(rc) = &mut self.transport
+            && rc.am_short(endpoint, id, header, payload)
+        {
+            return Ok(Started::Done);
+        }
         self.am_short_copied(endpoint, id, header, payload)
     }
 
@@ -221,6 +237,11 @@ impl Interface {
         key: &RemoteKey,
         address: u64,
     ) -> Result<Started, Status> {
+        if let AnyTransport::RcMlx5(rc) = &mut self.transport
+            && rc.put_short(endpoint, data, key, address)
+        {
+            return Ok(Started::Done);
+        }
         check_size(self.capabilities.put.copy, data.len())?;
         let offset = key.offset_of(address, data.len(), Access::WRITE)?;
         dispatch!(self.stir(), t => t.put(endpoint, data, key, offset))
@@ -351,6 +372,7 @@ impl Interface {
         match &mut self.transport {
             _ if self.at_rest => false,
             AnyTransport::Shm(shm) => shm.skim(take),
+            AnyTransport::RcMlx5(rc) => rc.skim(take),
             _ => self.check_rest(),
         }
     }

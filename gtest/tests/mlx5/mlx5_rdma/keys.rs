@@ -10,7 +10,7 @@ use ucs::Status;
 use uct::{Access, Atomic, AtomicOp, RegisterParams, Width};
 
 use super::control;
-use super::rig::{Arena, Rig, open_domain, revocable_key, settings};
+use super::rig::{Arena, Rig, names, open_domain, revocable_key, settings};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Kind {
@@ -138,6 +138,11 @@ fn check(case: &Case) {
     let (key, boundless) = (rig.unpack(&packed), rig.unpack_boundless(&packed));
     let unused = if rig.has_atomics() { Access::empty() } else { Access::ATOMIC };
     assert_eq!(key.access() - unused, case.rights() - unused);
+    // Atomics would work without their key, so its absence has to be looked for.
+    let can_have_it = owner.query().revocable_keys && case.has_atomic_keys && rig.has_atomics();
+    if can_have_it && key.access().contains(Access::ATOMIC) && !case.lacks_indirect_atomics() {
+        assert_ne!(names(&*owner, &packed)[1], u32::MAX, "there is no atomic key");
+    }
     rig.assert_reaches(&key, &mut arena, case.chunk);
 
     let Range { start, end } = arena.range;

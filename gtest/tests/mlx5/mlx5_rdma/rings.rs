@@ -58,3 +58,25 @@ fn sixteen_bit_counters_wrap() {
     stream(&mut pair, (1 << 16) + 1000, |number| if number % 7 == 0 { 150 } else { 8 });
     pair.flush().unwrap();
 }
+
+#[test]
+#[ignore = "needs an mlx5 adapter: run contrib/test-mlx5"]
+fn a_message_that_a_skim_declines_is_delivered_by_the_poll() {
+    let mut pair = Pair::new(&settings("TLS=rc_mlx5"));
+    // Only the connection of the last message is skimmed.
+    stream(&mut pair, 1, |_| 0);
+    let _ = pair.start(|i, e| i.am_short(e, 2, 7, &[])).unwrap();
+    let (far, mut is_offered) = (pair.far(), false);
+    gtest::until("the offer", || {
+        let needs_polling = far.interface.skim(|_, id, data| {
+            is_offered = (id, data) == (2, &7u64.to_le_bytes()[..]);
+            false
+        });
+        needs_polling && is_offered
+    });
+    while let Some(event) = far.interface.poll() {
+        far.seen.record(event);
+    }
+    far.progress();
+    assert_eq!(far.seen.messages.len(), 1);
+}

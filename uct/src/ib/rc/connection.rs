@@ -99,6 +99,8 @@ pub(super) struct Ledger {
     pub(super) reading: u64,
     /// A read that makes puts land.
     pub(super) flushing: u64,
+    /// May take the short cut, as last worked out: it will have room, and need no signal.
+    pub(super) last_short: u64,
     pub(super) held: VecDeque<Held>,
 }
 
@@ -126,8 +128,8 @@ pub(super) struct Connection<Pair> {
     pub(super) sent: u64,
     pub(super) promised: u64,
     pub(super) received: u64,
-    /// The key and address to read in order to land the puts since the last flush, if any.
-    pub(super) unflushed: Option<(u32, u64)>,
+    /// If there were puts since the last flush, the flush key of the last one, if that had any.
+    pub(super) unflushed: Option<Option<u32>>,
     /// A fence holds back the next request, or keeps puts from overtaking earlier ones.
     pub(super) fenced: bool,
     pub(super) strict: bool,

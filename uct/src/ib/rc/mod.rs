@@ -14,6 +14,7 @@ mod ending;
 mod progress;
 pub(super) mod queues;
 mod send;
+mod short;
 mod transport;
 mod verbs;
 mod wire;
@@ -68,6 +69,8 @@ pub(crate) struct Rc<Q: Queues> {
     /// First, so that queue pairs are destroyed before the queues and buffers that they use.
     connections: Slab<Connection<Q::Pair>>,
     by_number: FxHashMap<u32, Key>,
+    /// The connection of the last message, whose next ones can be skimmed.
+    recent: Key,
     queues: Q,
     sender: Sender,
     notices: VecDeque<(Key, Notice)>,
@@ -106,6 +109,7 @@ impl<Q: Queues> Rc<Q> {
         Ok(Self {
             connections: Slab::default(),
             by_number: FxHashMap::default(),
+            recent: Slab::<()>::default().next_key(),
             queues,
             sender: Sender::new(&adapter.pd, &limits)?,
             notices: VecDeque::new(),

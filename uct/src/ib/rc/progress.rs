@@ -203,7 +203,7 @@ impl<Q: Queues> Rc<Q> {
             };
             return Some(match notice {
                 Notice::Message { buffer, len, id } => {
-                    connection.owed = connection.owed.saturating_add(1);
+                    (self.recent, connection.owed) = (key, connection.owed.saturating_add(1));
                     if connection.owes_credits() {
                         self.return_credits(key);
                     }
@@ -307,7 +307,7 @@ impl<Q: Queues> Rc<Q> {
         let time =
             Itimerspec { it_interval: Timespec::default(), it_value: it_value.unwrap_or_default() };
         timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &time).map_err(|_| Status::Io)?;
-        self.is_armed = true;
+        (self.is_armed, self.sender.has_news) = (true, true);
         Ok(())
     }
 }

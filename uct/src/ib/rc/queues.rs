@@ -103,7 +103,7 @@ pub(crate) enum Verb {
 #[derive(Clone, Copy)]
 pub(crate) struct Work<'a> {
     pub(crate) verb: Verb,
-    /// None is empty.
+    /// None is empty, but for the last of an inline message.
     pub(crate) ranges: &'a [ibv_sge],
     /// The bytes are copied into the request, and their key is ignored.
     pub(crate) inline: bool,
@@ -120,6 +120,16 @@ pub(crate) struct Work<'a> {
 pub(crate) struct Arrival {
     pub(crate) len: u32,
     pub(crate) immediate: u32,
+}
+
+/// What became of the next receive.
+pub(crate) enum Skimmed {
+    /// There is none.
+    Nothing,
+    /// It was taken, and its buffer is the adapter's again.
+    Taken,
+    /// It is left for [`Queues::poll_receives`], if there is one.
+    Left,
 }
 
 /// The completion queues and the shared receive queue of one interface, and its queue pairs.
@@ -161,6 +171,19 @@ pub(crate) unsafe trait Queues: Send {
 
     /// The same for receives, each with its pair's number and a buffer that must be released.
     fn poll_receives(&mut self, each: impl FnMut(u32, u32, Result<Arrival>)) -> bool;
+
+    /// Shows `take` the next receive, if it succeeded and can be seen without removing it: its
+    /// pair's number, its immediate and its bytes.
+    #[inline]
+    fn skim_receive(&mut self, _take: impl FnOnce(u32, u32, &[u8]) -> bool) -> Skimmed {
+        Skimmed::Left
+    }
+
+    /// Whether [`poll_sends`](Self::poll_sends) could report anything.
+    #[inline]
+    fn may_have_sent(&self) -> bool {
+        true
+    }
 
     /// # Safety
     /// The buffer has been reported, and is not released while the bytes are in use.

@@ -29,11 +29,14 @@ pub(super) struct Sender {
     /// Places in the completion queue.
     pub(super) free: u32,
     total: u32,
+    half: u32,
     depth: u32,
+    /// The requests that a connection may surely have while half of the places are free.
+    sure_depth: u64,
     signal_every: u64,
     /// The connections that wait to be told `Writable`, or to return credits.
     pub(super) waiting: Vec<Key>,
-    /// Whether one of those may have got what it waits for.
+    /// Whether one of those may have got what it waits for, or a round has other work to do.
     pub(super) has_news: bool,
     /// Whether one lacks what the unsignalled requests of others may be holding.
     pub(super) is_short: bool,
@@ -49,7 +52,9 @@ impl Sender {
             pool,
             free: limits.all_sends,
             total: limits.all_sends,
+            half: limits.all_sends / 2,
             depth: limits.sends,
+            sure_depth: (limits.sends - 1).min(limits.all_sends / 2 / SHARE).into(),
             signal_every: SIGNAL_EVERY.min(limits.sends / 2).into(),
             waiting: Vec::new(),
             has_news: false,
@@ -86,6 +91,7 @@ impl Sender {
     pub(super) fn end<P>(&mut self, key: Key, connection: &mut Connection<P>) {
         if std::mem::replace(&mut connection.state, State::Ending) != State::Ending {
             self.ending.push(key);
+            self.has_news = true;
         }
     }
 
@@ -127,6 +133,16 @@ impl<Q: Queues> Rc<Q> {
         *if has_credit { &mut connection.wants_room } else { &mut connection.wants_credit } = true;
         self.sender.enlist(key, connection);
         Err(Status::NoResource)
+    }
+
+    /// Admits an operation that needs no buffer, no signal and no fence.
+    #[inline(always)]
+    pub(super) fn admit_short(&mut self, key: Key) -> Option<Poster<'_, Q>> {
+        let (connection, sender) = (self.connections.get_mut(key)?, &mut self.sender);
+        let is_admitted = connection.state == State::Open
+            && connection.ledger.posted < connection.ledger.last_short
+            && sender.free > sender.half;
+        is_admitted.then_some(Poster { connection, sender, queues: &mut self.queues, key })
     }
 
     /// Admits a request of our own.
@@ -200,7 +216,7 @@ impl<Q: Queues> Poster<'_, Q> {
         // With half of the places taken, none may be left to a request that reports nothing.
         let signaled = signaled
             || sequence - ledger.signaled >= sender.signal_every
-            || sender.free <= sender.total / 2;
+            || sender.free <= sender.half;
         let fenced = std::mem::take(&mut connection.fenced);
         let work = Work { verb, ranges, inline, signaled, fenced, sequence: sequence as u16 };
         // SAFETY: being admitted kept the limits, and the caller vouches for the memory.
@@ -215,7 +231,29 @@ impl<Q: Queues> Poster<'_, Q> {
         if matches!(verb, Verb::Read { .. } | Verb::Atomic { .. }) {
             ledger.reading = sequence;
         }
+        ledger.last_short =
+            (ledger.signaled + sender.signal_every - 1).min(ledger.completed + sender.sure_depth);
         Ok(())
+    }
+
+    /// Posts what [`Rc::admit_short`] has admitted, and reports it as done.
+    ///
+    /// # Safety
+    /// The ranges are readable, and fit inline.
+    #[inline(always)]
+    pub(super) unsafe fn post_short(self, verb: Verb, ranges: &[ibv_sge]) -> bool {
+        let Some(pair) = &mut self.connection.pair else { return false };
+        let posted = self.connection.ledger.posted + 1;
+        let (inline, signaled, fenced, sequence) = (true, false, false, posted as u16);
+        let work = Work { verb, ranges, inline, signaled, fenced, sequence };
+        // SAFETY: being admitted kept the limits, and the bytes are copied at once.
+        if let Err(error) = unsafe { self.queues.post(pair, work) } {
+            self.sender.fail(self.key, self.connection, error);
+            return false;
+        }
+        self.sender.free -= 1;
+        self.connection.ledger.posted = posted;
+        self.promise() == Started::Done
     }
 
     /// A signalled write of no bytes, which needs no key and nothing of the peer's process.

@@ -50,8 +50,7 @@ impl<Q: Queues> Poster<'_, Q> {
     fn write(&mut self, key: IbKey, address: u64) -> Verb {
         let connection = &mut *self.connection;
         connection.strict = connection.strict && connection.has_unlanded_puts();
-        let peers_word = (connection.theirs.flush_key, connection.theirs.flush_address);
-        connection.unflushed = Some(key.flush_rkey.map_or(peers_word, |key| (key, 0)));
+        connection.unflushed = Some(key.flush_rkey);
         let (key, address) =
             if connection.strict { key.strict(address) } else { (key.rkey, address) };
         Verb::Write { key, address }
@@ -222,7 +221,10 @@ unsafe impl<Q: Queues> Transport for Rc<Q> {
         }
         let (mut poster, _) = self.admit(endpoint.0, false)?;
         // An adapter acknowledges a write before it is in memory, but answers a read only after.
-        if let Some((key, address)) = poster.connection.unflushed.take() {
+        if let Some(flush_key) = poster.connection.unflushed.take() {
+            let theirs = &poster.connection.theirs;
+            let (key, address) =
+                flush_key.map_or((theirs.flush_key, theirs.flush_address), |key| (key, 0));
             let sink = poster.sender.sink.range(size_of::<u64>());
             // SAFETY: the sink outlives the pair, and is never read.
             unsafe { poster.post(Verb::Read { key, address }, &[sink], false, true) }?;
@@ -238,6 +240,9 @@ unsafe impl<Q: Queues> Transport for Rc<Q> {
         let connection = self.connections.get_mut(endpoint.0).ok_or(Status::NotConnected)?;
         connection.fenced = connection.ledger.awaits(connection.ledger.reading);
         connection.strict = connection.has_unlanded_puts();
+        if connection.fenced {
+            connection.ledger.last_short = 0;
+        }
         connection.check()
     }
 

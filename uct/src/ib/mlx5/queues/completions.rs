@@ -87,10 +87,10 @@ impl<'a> Completion<'a> {
 pub(super) struct CompletionRing {
     pub(super) object: Object,
     memory: RingMemory,
-    /// A power of two.
-    slots: u32,
-    /// The completions taken, modulo 2^32.
-    taken: u32,
+    next: *const mlx5_cqe64,
+    end: *const mlx5_cqe64,
+    /// How often the ring has been gone round.
+    lap: u32,
     /// The wake-ups that it has sent. The adapter ignores an arming that names another count.
     pub(super) wakeups: u32,
 }
@@ -110,29 +110,48 @@ impl CompletionRing {
             page: registers.page(),
             event_queue: event_queue(devx)?,
         })?;
-        Ok(Self { object, memory, slots, taken: 0, wakeups: 0 })
+        let next = memory.ring::<mlx5_cqe64>().cast_const();
+        Ok(Self {
+            object,
+            memory,
+            next,
+            end: next.wrapping_add(slots as usize),
+            lap: 0,
+            wakeups: 0,
+        })
     }
 
+    /// The oldest completion that has not been taken.
     #[inline(always)]
-    pub(super) fn next(&mut self) -> Option<Completion<'_>> {
-        let slot = (self.taken & (self.slots - 1)) as usize;
+    pub(super) fn peek(&self) -> Option<Completion<'_>> {
         // SAFETY: the slot is inside the ring. Once its owner bit is that of this lap, the adapter
         // does not write to it before it has room for a whole lap, which takes `&mut self`.
         unsafe {
-            let entry = self.memory.ring::<mlx5_cqe64>().add(slot);
-            let is_odd = (&raw const (*entry).op_own).read_volatile() & MLX5_CQE_OWNER_MASK != 0;
-            if is_odd != (self.taken & self.slots != 0) {
+            let owner = (&raw const (*self.next).op_own).read_volatile() & MLX5_CQE_OWNER_MASK;
+            if owner != self.lap as u8 & MLX5_CQE_OWNER_MASK {
                 return None;
             }
             barrier::after_reading();
-            self.taken = self.taken.wrapping_add(1);
-            Some(Completion(&*entry))
+            Some(Completion(&*self.next))
+        }
+    }
+
+    /// Moves past the completion that [`peek`](Self::peek) has shown.
+    #[inline(always)]
+    pub(super) fn advance(&mut self) {
+        self.next = self.next.wrapping_add(1);
+        if self.next == self.end {
+            std::hint::cold_path();
+            (self.next, self.lap) = (self.memory.ring(), self.lap.wrapping_add(1));
         }
     }
 
     /// Asks for one wake-up, when there is a completion that has not been taken.
     pub(super) fn arm(&self, registers: &Registers) {
-        let taken = self.taken & 0xff_ffff;
+        let index = |entry: *const mlx5_cqe64| {
+            ((entry.addr() - self.memory.ring::<u8>().addr()) / size_of::<mlx5_cqe64>()) as u32
+        };
+        let taken = (self.lap.wrapping_mul(index(self.end)) | index(self.next)) & 0xff_ffff;
         let request = (self.wakeups & 3) << 28 | MLX5_CQ_DB_REQ_NOT | taken;
         self.memory.publish(0, taken);
         self.memory.publish(1, request);

@@ -25,7 +25,9 @@ use super::devx::{Devx, Object};
 use crate::AtomicOps;
 use crate::ib::Adapter;
 use crate::ib::port::Port;
-use crate::ib::rc::queues::{Arrival, Limits, Link, NO_BUFFER_DELAY, REPEAT_FOR_EVER, Work};
+use crate::ib::rc::queues::{
+    Arrival, Limits, Link, NO_BUFFER_DELAY, REPEAT_FOR_EVER, Skimmed, Work,
+};
 use crate::ib::rc::{Queues, SEGMENT};
 use crate::ib::verbs::{AsyncEvent, Inbox};
 
@@ -180,16 +182,17 @@ unsafe impl Queues for Mlx5Queues {
     }
 
     fn create(&mut self) -> Result<(Mlx5Pair, u32)> {
-        let (ring, row) = (SendRing::new(&self.devx, self.limits.sends)?, self.take_row());
+        let (mut ring, row) = (SendRing::new(&self.devx, self.limits.sends)?, self.take_row());
         let object = self.devx.create(&CreateQueuePair {
             domain: self.devx.domain,
-            memory: ring.memory.describe(ring.blocks),
+            memory: ring.memory.describe(ring.blocks() as u32),
             page: self.registers.page(),
             user_index: row.index,
             send_completions: self.sent.object.number(),
             receive_completions: self.arrived.object.number(),
             receive_queue: self.receives.object.number(),
         })?;
+        ring.assign(object.number());
         let (number, pair) = (object.number(), Mlx5Pair { object, ring, row });
         let cookie = |topic: u64| topic << 32 | u64::from(number);
         self.events.subscribe(&pair.object, &event::PAIR_ERRORS, cookie(topic::PAIR_FAILED))?;
@@ -234,21 +237,23 @@ unsafe impl Queues for Mlx5Queues {
             self.sequences[place] = work.sequence;
         }
         // SAFETY: the caller's promise.
-        unsafe { pair.ring.post(pair.object.number(), work, &mut self.registers) };
+        unsafe { pair.ring.post(work, &mut self.registers) };
         Ok(())
     }
 
     #[inline(always)]
     fn poll_sends(&mut self, mut each: impl FnMut(u32, Result<u16>)) -> bool {
         for _ in 0..BATCH {
-            let Some(completion) = self.sent.next() else { return false };
+            let Some(completion) = self.sent.peek() else { return false };
             let block = usize::from(completion.counter()) & (self.row_len - 1);
             let place = completion.user_index() as usize * self.row_len + block;
             let outcome = match self.sequences.get(place) {
                 Some(&sequence) if completion.opcode() == MLX5_CQE_REQ => Ok(sequence),
                 _ => Err(completion.error(self.devx.context())),
             };
-            each(completion.pair(), outcome);
+            let pair = completion.pair();
+            self.sent.advance();
+            each(pair, outcome);
         }
         true
     }
@@ -256,7 +261,7 @@ unsafe impl Queues for Mlx5Queues {
     #[inline(always)]
     fn poll_receives(&mut self, mut each: impl FnMut(u32, u32, Result<Arrival>)) -> bool {
         for _ in 0..BATCH {
-            let Some(completion) = self.arrived.next() else { return false };
+            let Some(completion) = self.arrived.peek() else { return false };
             let index = u32::from(completion.counter());
             let buffer = self.receives.buffer(index);
             let outcome = match completion.opcode() {
@@ -270,9 +275,35 @@ unsafe impl Queues for Mlx5Queues {
                 MLX5_CQE_RESP_SEND => Err(error!(Io, "the peer sent a message with no header")),
                 _ => Err(completion.error(self.devx.context())),
             };
-            each(completion.pair(), index, outcome);
+            let pair = completion.pair();
+            self.arrived.advance();
+            each(pair, index, outcome);
         }
         true
+    }
+
+    #[inline(always)]
+    fn skim_receive(&mut self, take: impl FnOnce(u32, u32, &[u8]) -> bool) -> Skimmed {
+        let Some(completion) = self.arrived.peek() else { return Skimmed::Nothing };
+        let (index, len) = (completion.counter(), completion.byte_count() as usize);
+        let data = match completion.carried() {
+            _ if completion.opcode() != MLX5_CQE_RESP_SEND_IMM => return Skimmed::Left,
+            Some(bytes) => &bytes[..len.min(bytes.len())],
+            // SAFETY: the adapter has handed the buffer back, and it is released only below.
+            None => unsafe { self.receives.buffer(index.into()).bytes(len) },
+        };
+        if !take(completion.pair(), completion.immediate(), data) {
+            return Skimmed::Left;
+        }
+        self.arrived.advance();
+        // SAFETY: this was its one completion.
+        unsafe { self.receives.release(index) };
+        Skimmed::Taken
+    }
+
+    #[inline(always)]
+    fn may_have_sent(&self) -> bool {
+        self.sent.peek().is_some()
     }
 
     #[inline(always)]
@@ -289,7 +320,6 @@ unsafe impl Queues for Mlx5Queues {
 
     #[inline(always)]
     fn replenish(&mut self) -> Result<()> {
-        self.receives.offer();
         Ok(())
     }
 

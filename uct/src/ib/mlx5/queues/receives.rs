@@ -24,10 +24,9 @@ pub(super) struct ReceiveList {
     pub(super) object: Object,
     memory: RingMemory,
     buffers: Block,
-    last: u16,
-    /// Entries that were ready for the adapter, and those that it was told of, modulo 2^16.
+    last: *mut Entry,
+    /// Entries that have been ready for the adapter, modulo 2^16.
     ready: u16,
-    offered: u16,
 }
 
 impl ReceiveList {
@@ -48,7 +47,8 @@ impl ReceiveList {
             memory: memory.describe(slots),
             log_stride: size_of::<Entry>().ilog2(),
         })?;
-        let mut list = Self { object, memory, buffers, last: count, ready: count, offered: 0 };
+        let last = memory.ring::<Entry>().wrapping_add(count.into());
+        let list = Self { object, memory, buffers, last, ready: count };
         list.offer();
         Ok(list)
     }
@@ -65,21 +65,17 @@ impl ReceiveList {
     #[inline(always)]
     pub(super) unsafe fn release(&mut self, index: u16) {
         // SAFETY: the last entry is inside the ring, and the adapter does not have it.
-        unsafe {
-            (*self.memory.ring::<Entry>().add(self.last.into())).link.next_wqe_index =
-                index.to_be();
-        }
-        (self.last, self.ready) = (index, self.ready.wrapping_add(1));
+        unsafe { (*self.last).link.next_wqe_index = index.to_be() };
+        self.last = self.memory.ring::<Entry>().wrapping_add(index.into());
+        self.ready = self.ready.wrapping_add(1);
+        self.offer();
     }
 
     /// Tells the adapter of the entries that are ready. That is one store, so it need not wait
     /// for a batch.
     #[inline(always)]
-    pub(super) fn offer(&mut self) {
-        if self.offered != self.ready {
-            self.offered = self.ready;
-            barrier::after_reading();
-            self.memory.publish(MLX5_RCV_DBR, self.ready.into());
-        }
+    fn offer(&self) {
+        barrier::after_reading();
+        self.memory.publish(MLX5_RCV_DBR, self.ready.into());
     }
 }

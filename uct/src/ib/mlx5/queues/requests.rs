@@ -114,8 +114,10 @@ impl Writer {
 
 pub(super) struct SendRing {
     pub(super) memory: RingMemory,
-    /// A power of two.
-    pub(super) blocks: u32,
+    /// One less than its blocks, which are a power of two.
+    mask: u16,
+    /// Its queue pair's number, where the control segment has it.
+    owner: u32,
     /// The blocks that have been posted, modulo 2^16.
     posted: u16,
 }
@@ -125,7 +127,16 @@ impl SendRing {
     pub(super) fn new(devx: &Arc<Devx>, requests: u32) -> Result<Self> {
         let blocks = Self::blocks_for(requests);
         let memory = RingMemory::new(devx, (blocks as usize + MAX_BLOCKS - 1) * BLOCK)?;
-        Ok(Self { memory, blocks, posted: 0 })
+        Ok(Self { memory, mask: (blocks - 1) as u16, owner: 0, posted: 0 })
+    }
+
+    pub(super) fn blocks(&self) -> usize {
+        usize::from(self.mask) + 1
+    }
+
+    /// Makes it the ring of the queue pair `number`.
+    pub(super) fn assign(&mut self, number: u32) {
+        self.owner = number << 8;
     }
 
     pub(super) fn blocks_for(requests: u32) -> u32 {
@@ -135,15 +146,13 @@ impl SendRing {
     /// The block at which the next request starts.
     #[inline(always)]
     pub(super) fn next_block(&self) -> usize {
-        (u32::from(self.posted) & (self.blocks - 1)) as usize
+        (self.posted & self.mask).into()
     }
 
-    /// Posts `work` as a request of the queue pair `number`.
-    ///
     /// # Safety
     /// As for [`Queues::post`](crate::ib::rc::Queues::post).
     #[inline(always)]
-    pub(super) unsafe fn post(&mut self, number: u32, work: Work<'_>, registers: &mut Registers) {
+    pub(super) unsafe fn post(&mut self, work: Work<'_>, registers: &mut Registers) {
         let first = self.next_block();
         let start = self.memory.ring::<u8>().wrapping_add(first * BLOCK);
         let (mut request, mut immediate) = (Writer { start, len: SEGMENT }, 0);
@@ -172,18 +181,19 @@ impl SendRing {
                 true => request.inline(work.ranges),
                 false => work.ranges.iter().for_each(|range| request.push(data_segment(range))),
             }
-            let (segments, blocks) = (request.len.div_ceil(SEGMENT), request.len.div_ceil(BLOCK));
+            let segments = (request.len - 1) / SEGMENT + 1;
+            let blocks = if request.len <= BLOCK { 1 } else { request.len.div_ceil(BLOCK) };
             let head = u32::from(modifier) << 24 | u32::from(self.posted) << 8 | u32::from(opcode);
             start.cast::<mlx5_wqe_ctrl_seg>().write(mlx5_wqe_ctrl_seg {
                 opmod_idx_opcode: head.to_be(),
-                qpn_ds: (number << 8 | segments as u32).to_be(),
+                qpn_ds: (self.owner + segments as u32).to_be(),
                 unused: [0; 3],
                 fm_ce_se: (u8::from(work.signaled) * MLX5_WQE_CTRL_CQ_UPDATE)
                     | (u8::from(work.fenced) * MLX5_WQE_CTRL_FENCE),
                 imm: immediate.to_be(),
             });
-            if first + blocks > self.blocks as usize {
-                self.wrap(first + blocks - self.blocks as usize);
+            if blocks > 1 && first + blocks > self.blocks() {
+                self.wrap(first + blocks - self.blocks());
             }
             self.posted = self.posted.wrapping_add(blocks as u16);
             self.memory.publish(MLX5_SND_DBR, self.posted.into());
@@ -199,6 +209,6 @@ impl SendRing {
     unsafe fn wrap(&mut self, blocks: usize) {
         let ring = self.memory.ring::<[u8; BLOCK]>();
         // SAFETY: the caller's promise.
-        unsafe { ring.add(self.blocks as usize).copy_to_nonoverlapping(ring, blocks) };
+        unsafe { ring.add(self.blocks()).copy_to_nonoverlapping(ring, blocks) };
     }
 }

@@ -32,7 +32,7 @@ fn succeeded(code: i32, action: &str) -> Result<()> {
 pub(super) struct RingMemory {
     raw: NonNull<mlx5dv_devx_umem>,
     pages: MmapRaw,
-    record: usize,
+    record: *mut u32,
     devx: Arc<Devx>,
 }
 
@@ -45,6 +45,7 @@ impl RingMemory {
         // SAFETY: the context is live, and the pages outlive their registration.
         let raw =
             unsafe { register(context, memory.base.cast(), memory.len, IBV_ACCESS_LOCAL_WRITE) };
+        let record = memory.base.wrapping_add(record).cast();
         Ok(Self { raw: created(raw, "pinning a queue")?, pages, record, devx: devx.clone() })
     }
 
@@ -52,7 +53,8 @@ impl RingMemory {
     pub(super) fn describe(&self, slots: u32) -> QueueMemory {
         // SAFETY: the registration is live.
         let id = unsafe { self.raw.as_ref().umem_id };
-        QueueMemory { id, record: self.record as u64, log_slots: slots.ilog2() }
+        let record = (self.record.addr() - self.ring::<u8>().addr()) as u64;
+        QueueMemory { id, record, log_slots: slots.ilog2() }
     }
 
     #[inline(always)]
@@ -65,9 +67,8 @@ impl RingMemory {
     pub(super) fn publish(&self, word: usize, value: u32) {
         debug_assert!(word < 2);
         barrier::before_publishing();
-        let record = self.ring::<u32>().wrapping_byte_add(self.record);
         // SAFETY: the record is aligned and inside the pages.
-        unsafe { record.add(word & 1).write_volatile(value.to_be()) };
+        unsafe { self.record.add(word & 1).write_volatile(value.to_be()) };
     }
 }
 
