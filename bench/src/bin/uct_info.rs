@@ -1,13 +1,16 @@
-//! Lists the memory domains, transports and settings of this host.
+//! Lists the memory domains, transports, settings and protocols of this host.
 
 use std::io::{self, Write};
 use std::process::ExitCode;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use clap::Parser;
 use ucs::config::{Settings, Size};
-use ucs::{OsContext, Result};
+use ucs::{OsContext, Result, error};
 use uct::{AtomicOps, Capabilities, Discovery, InterfaceParams, Mode};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Lists what ucr can use on this host, and how it is configured.
 #[derive(Parser)]
@@ -19,6 +22,35 @@ struct Flags {
     /// List the settings, with their help and present values
     #[arg(short, short_alias = 'f')]
     config: bool,
+    /// Show the lanes and protocols of an endpoint to a second worker of this host
+    #[arg(short)]
+    endpoint: bool,
+    /// The features that ucx_info would ask for. A context has them all, and only w changes it
+    #[arg(short = 'u', value_name = "FEATURES", requires = "endpoint", value_parser = parse_features)]
+    features: Option<String>,
+}
+
+fn parse_features(text: &str) -> Result<String, &'static str> {
+    let is_known = text.chars().all(|letter| "artsmxwe".contains(letter));
+    is_known.then(|| text.into()).ok_or("it takes the letters a, r, t, s, m, x, w and e")
+}
+
+fn describe_endpoint(config: &ucp::Config, wakeup: bool) -> Result<String> {
+    let worker = || ucp::Context::new(config.clone())?.worker_builder().wakeup(wakeup).build();
+    let (ours, theirs) = (worker()?, worker()?);
+    // With only a transport that stays inside one worker, that is the endpoint there is.
+    let endpoint = ours.connect(theirs.address()).or_else(|why| {
+        ucs::log!(Warn, "showing an endpoint to the same worker, as {why}");
+        ours.connect(ours.address()).map_err(|_| why)
+    })?;
+    let (flush, start) = (endpoint.flush(), Instant::now());
+    while !flush.wait_for(Duration::ZERO) {
+        theirs.progress();
+        if start.elapsed() > CONNECT_TIMEOUT {
+            return Err(error!(TimedOut, "the endpoint did not connect in {CONNECT_TIMEOUT:?}"));
+        }
+    }
+    flush.wait().map(|()| endpoint.describe())
 }
 
 fn print_capabilities(out: &mut impl Write, lane: &Capabilities) -> io::Result<()> {
@@ -120,6 +152,11 @@ fn run(flags: &Flags) -> Result<()> {
     }
     if flags.config {
         printed = printed.and_then(|()| print_settings(&mut out, &config));
+    }
+    if flags.endpoint {
+        let wakeup = flags.features.as_ref().is_some_and(|features| features.contains('w'));
+        let description = describe_endpoint(&config, wakeup)?;
+        printed = printed.and_then(|()| out.write_all(description.as_bytes()));
     }
     match printed {
         // The reader has seen all that it wants, as `head` has.

@@ -1,10 +1,14 @@
 //! The command line: that of `ucx_perftest`, and a few long flags beyond it.
 
-use clap::{ArgGroup, Parser};
+use std::path::PathBuf;
+
+use clap::{ArgAction, ArgGroup, Parser, ValueEnum};
 use ucs::config::{Size, Value};
 use ucs::{Result, error};
 
-use crate::params::{Family, Layout, MAX_SEGMENTS, Params, Test};
+use crate::params::{
+    Family, Layout, MAX_SEGMENTS, MemoryType, Params, Test, UcpParams, WaitMode, name_of,
+};
 
 const DEFAULT_ITERATIONS: u64 = 1_000_000;
 const DEFAULT_WARMUP: u64 = 10_000;
@@ -55,27 +59,56 @@ pub(crate) struct Flags {
     /// Use ordinary heap buffers, not the library's allocations
     #[arg(long)]
     heap: bool,
-    /// The transport. Tag tests otherwise follow UCX_TLS
+    /// The transport. UCP tests otherwise follow UCX_TLS
     #[arg(short = 'x', value_name = "TRANSPORT")]
     pub(crate) transport: Option<String>,
     /// The device [default: the transport's first]
     #[arg(short, value_name = "DEVICE")]
     pub(crate) device: Option<String>,
-    /// The data layout; for tag tests, the sender's and then the receiver's
-    #[arg(short = 'D', value_name = "LAYOUT[,LAYOUT]", value_delimiter = ',')]
+    /// The data layout; for UCP tests, the sender's and then the receiver's
+    #[arg(short = 'D', value_name = "LAYOUT[,LAYOUT]", value_delimiter = ',', action = ArgAction::Set)]
     layouts: Vec<Layout>,
     /// Active messages: how many the sender may be ahead of the receiver
     #[arg(short = 'W', value_name = "COUNT", default_value_t = 127)]
     window: u64,
-    /// Zero-copy active messages: the header's size, included in the message's
-    #[arg(short = 'H', value_name = "SIZE", default_value_t = 8)]
-    header: usize,
+    /// Active messages: the header's size. It is part of -s for UCT [default: 8], and not for UCP
+    /// [default: 0]
+    #[arg(short = 'H', value_name = "SIZE")]
+    header: Option<usize>,
     /// Tag tests: receive with a wildcard tag
     #[arg(short = 'C')]
     wildcard: bool,
     /// Tag tests: probe for each message first, so that all are unexpected
     #[arg(short = 'U')]
     unexpected: bool,
+    /// The sender's memory, and the receiver's if that differs [default: host]
+    #[arg(short, value_name = "TYPE[,TYPE]", value_delimiter = ',', action = ArgAction::Set)]
+    memory: Vec<MemoryType>,
+    /// UCP: run on so many threads, each with a worker of its own
+    #[arg(short = 'T', value_name = "THREADS", default_value_t = 1)]
+    threads: usize,
+    /// UCP: the thread support that a worker needs. Only its own thread uses it, and takes no lock
+    #[arg(short = 'M', value_name = "LEVEL", default_value = "single")]
+    thread_level: ThreadLevel,
+    /// UCP: how to wait
+    #[arg(short = 'E', value_name = "MODE", default_value = "poll")]
+    wait: WaitMode,
+    /// UCP: make workers that are able to sleep
+    #[arg(short = 'I')]
+    wakeup: bool,
+    /// UCP: give each endpoint an error handler
+    #[arg(short)]
+    error_handler: bool,
+    /// UCP: map the buffers first, and pass their handles
+    #[arg(short = 'z')]
+    preregistered: bool,
+    /// UCP active messages: copy each payload to a buffer of the receiver's
+    #[arg(short = 'y')]
+    am_copy: bool,
+    /// Run the tests in a file: on each line a name, and flags that override these. With several
+    /// files, each line of one goes with each of the next
+    #[arg(short, value_name = "FILE")]
+    pub(crate) batches: Vec<PathBuf>,
     /// The percentile of the latency that is reported
     #[arg(short = 'R', value_name = "RANK", default_value_t = 50.0, value_parser = parse_rank)]
     pub(crate) rank: f64,
@@ -94,6 +127,13 @@ pub(crate) struct Flags {
     /// Serve the parent process on standard input
     #[arg(long, hide = true)]
     pub(crate) serve_parent: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum ThreadLevel {
+    Single,
+    Serialized,
+    Multi,
 }
 
 #[derive(Clone)]
@@ -117,15 +157,62 @@ fn parse_rank(text: &str) -> Result<f64, &'static str> {
 }
 
 impl Flags {
+    /// The parameters of the test that `-t` names.
+    pub(crate) fn checked_params(&self) -> Result<Params> {
+        let test = self.test.ok_or(error!(InvalidParam, "give a test with -t; -h lists them"))?;
+        let params = self.params(test)?;
+        params.check().map(|()| params)
+    }
+
+    /// Fails if `test` is a UCT test and a flag is given that only the UCP tests take.
+    pub(crate) fn check_layer(&self, test: Test) -> Result<()> {
+        let given = [
+            ("-m", self.memory.iter().any(|&memory| memory != MemoryType::Host)),
+            ("-T", self.threads != 1),
+            ("-M", self.thread_level != ThreadLevel::Single),
+            ("-E", self.wait != WaitMode::Poll),
+            ("-I", self.wakeup),
+            ("-e", self.error_handler),
+            ("-z", self.preregistered),
+            ("-y", self.am_copy),
+        ];
+        match given.into_iter().find(|&(_, is_given)| is_given && !test.is_ucp()) {
+            Some((flag, _)) => {
+                Err(error!(InvalidParam, "{flag} is for the UCP tests, not for {}", name_of(test)))
+            }
+            None => Ok(()),
+        }
+    }
+
+    fn ucp_params(&self) -> Result<UcpParams> {
+        let (send_memory, recv_memory) = match self.memory[..] {
+            [] => (MemoryType::Host, MemoryType::Host),
+            [both] => (both, both),
+            [send, receive] => (send, receive),
+            _ => return Err(error!(InvalidParam, "-m takes one type of memory, or two")),
+        };
+        Ok(UcpParams {
+            threads: self.threads,
+            wait: self.wait,
+            wakeup: self.wakeup,
+            error_handler: self.error_handler,
+            preregistered: self.preregistered,
+            am_copy: self.am_copy,
+            send_memory,
+            recv_memory,
+        })
+    }
+
     /// The parameters of `test`, not yet checked.
     pub(crate) fn params(&self, test: Test) -> Result<Params> {
-        let is_tag = test.family() == Family::Tag;
-        let default = if is_tag { Layout::Contig } else { Layout::Short };
+        self.check_layer(test)?;
+        let is_ucp = test.is_ucp();
+        let default = if is_ucp { Layout::Contig } else { Layout::Short };
         let (send_layout, recv_layout) = match self.layouts[..] {
             [] => (default, default),
             [send] => (send, default),
-            [send, receive] if is_tag => (send, receive),
-            _ => return Err(error!(InvalidParam, "-D takes one layout, or two for a tag test")),
+            [send, receive] if is_ucp => (send, receive),
+            _ => return Err(error!(InvalidParam, "-D takes one layout, or two for a UCP test")),
         };
         let iterations = self.iterations.unwrap_or(DEFAULT_ITERATIONS);
         Ok(Params {
@@ -139,7 +226,7 @@ impl Flags {
                 self.outstanding
             },
             window: self.window,
-            header: self.header,
+            header: self.header.unwrap_or(if test.family() == Family::UcpAm { 0 } else { 8 }),
             send_layout,
             recv_layout,
             transport: self.transport.clone(),
@@ -148,6 +235,7 @@ impl Flags {
             unexpected: self.unexpected,
             heap: self.heap,
             verify: self.verify,
+            ucp: self.ucp_params()?,
             seed: u64::from(ucs::sys::random() as u32),
         })
     }

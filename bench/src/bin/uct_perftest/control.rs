@@ -3,7 +3,7 @@
 
 use std::io::Write;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
@@ -26,7 +26,7 @@ pub(crate) const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long the peer may make no visible progress. Filling gigabytes of buffers is slow.
 pub(crate) const STALL_TIMEOUT: Duration = Duration::from_secs(120);
 /// How long a side whose connection broke waits to hear the peer's own account of why.
-const EXPLANATION_TIMEOUT: Duration = Duration::from_millis(500);
+const EXPLANATION_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -60,16 +60,28 @@ impl Note {
 pub(crate) struct Control {
     socket: OwnedFd,
     received: Vec<u8>,
+    /// A note that was read too early.
+    put_back: Option<Note>,
     peer_failure: Option<Error>,
     /// The peer process, if we started it.
     child: Option<Child>,
 }
 
 impl Control {
+    fn new(socket: OwnedFd, child: Option<Child>) -> Self {
+        Self { socket, received: Vec::new(), put_back: None, peer_failure: None, child }
+    }
+
+    /// The two ends of a connection within this process.
+    pub(crate) fn pair() -> Result<(Self, Self)> {
+        let (one, other) = UnixStream::pair().doing("connecting a thread")?;
+        Ok((Self::new(one.into(), None), Self::new(other.into(), None)))
+    }
+
     fn over_tcp(stream: TcpStream) -> Result<Self> {
         stream.set_nodelay(true).doing("setting up the connection")?;
         stream.set_write_timeout(Some(GREETING_TIMEOUT)).doing("setting up the connection")?;
-        Ok(Self { socket: stream.into(), received: Vec::new(), peer_failure: None, child: None })
+        Ok(Self::new(stream.into(), None))
     }
 
     /// Waits for one client, for as long as that takes.
@@ -121,17 +133,12 @@ impl Control {
             command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).spawn().doing(action)?;
         // Yama would keep the child from using cma on us. Without Yama this fails, harmlessly.
         let _ = set_ptracer(PTracer::ProcessID(Pid::from_child(&child)));
-        Ok(Self {
-            socket: ours.into(),
-            received: Vec::new(),
-            peer_failure: None,
-            child: Some(child),
-        })
+        Ok(Self::new(ours.into(), Some(child)))
     }
 
     pub(crate) fn to_parent() -> Result<Self> {
         let socket = std::io::stdin().as_fd().try_clone_to_owned().doing("using standard input")?;
-        Ok(Self { socket, received: Vec::new(), peer_failure: None, child: None })
+        Ok(Self::new(socket, None))
     }
 
     pub(crate) fn send(&mut self, note: &Note) -> Result<()> {
@@ -140,7 +147,10 @@ impl Control {
         let mut rest = &line[..];
         while !rest.is_empty() {
             let sent = rustix::net::send(&self.socket, rest, SendFlags::NOSIGNAL);
-            rest = &rest[sent.doing("writing to the peer")?..];
+            rest = match sent {
+                Err(Errno::PIPE | Errno::CONNRESET) => return Err(peer_has_exited()),
+                sent => &rest[sent.doing("writing to the peer")?..],
+            };
         }
         Ok(())
     }
@@ -152,7 +162,7 @@ impl Control {
             match rustix::net::recv(&self.socket, &mut bytes, RecvFlags::DONTWAIT) {
                 Err(Errno::AGAIN | Errno::INTR) => return Ok(false),
                 Ok((0, _)) | Err(Errno::CONNRESET) => {
-                    return Err(error!(ConnectionReset, "the peer process has exited"));
+                    return Err(peer_has_exited());
                 }
                 Ok(_) if self.received.len() > MAX_LINE => {
                     return Err(not_a_peer("its line has no end"));
@@ -169,8 +179,8 @@ impl Control {
 
     /// The next note, if it has come. The peer's failure is an error.
     pub(crate) fn try_receive(&mut self) -> Result<Option<Note>> {
-        if !self.fill()? {
-            return Ok(None);
+        if self.put_back.is_some() || !self.fill()? {
+            return Ok(self.put_back.take());
         }
         let end = self.received.iter().position(|&byte| byte == b'\n').unwrap_or_default();
         let line: Vec<_> = self.received.drain(..=end).collect();
@@ -189,6 +199,11 @@ impl Control {
         }
     }
 
+    /// Makes `note` the next to be received.
+    pub(crate) fn put_back(&mut self, note: Note) {
+        self.put_back = Some(note);
+    }
+
     /// Tells the peer of our failure. If ours is only that the peer has gone, returns the peer's.
     pub(crate) fn share_failure(&mut self, error: Error) -> Error {
         // The peer may be past hearing.
@@ -199,7 +214,13 @@ impl Control {
         ) {
             return error;
         }
-        while self.peer_failure.is_none() && self.receive(EXPLANATION_TIMEOUT).is_ok() {}
+        while self.peer_failure.is_none() {
+            match self.receive(EXPLANATION_TIMEOUT) {
+                Ok(_) => {}
+                Err(gone) if gone.status() == Status::ConnectionReset => return gone,
+                Err(_) => break,
+            }
+        }
         self.peer_failure.take().unwrap_or(error)
     }
 
@@ -218,8 +239,18 @@ impl Control {
     }
 }
 
+fn peer_has_exited() -> Error {
+    error!(ConnectionReset, "the peer process has exited")
+}
+
 pub(crate) fn not_a_peer(why: impl std::fmt::Display) -> Error {
     error!(InvalidParam, "the peer is not a matching uct_perftest: {why}")
+}
+
+impl AsFd for Control {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
 }
 
 impl Drop for Control {

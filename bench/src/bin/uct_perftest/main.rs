@@ -1,6 +1,7 @@
 //! Measures latency, bandwidth and message rate, with the flags and output of `ucx_perftest`.
 
 mod am;
+mod batch;
 mod cli;
 mod control;
 mod lane;
@@ -9,16 +10,18 @@ mod meter;
 mod params;
 mod pattern;
 mod peer;
+mod protocol;
 mod report;
 mod rma;
 mod run;
 mod survey;
-mod tag;
+mod threads;
 
 use std::io::Write;
 use std::process::ExitCode;
 use std::time::Duration;
 
+use batch::Case;
 use clap::Parser;
 use cli::Flags;
 use control::{Control, GREETING_TIMEOUT, Note, STALL_TIMEOUT, not_a_peer};
@@ -135,16 +138,33 @@ fn run_server(flags: &Flags, config: &Config) -> Result<()> {
     served.map_err(|error| control.share_failure(error))
 }
 
+/// Runs `cases` in turn, until one fails.
+fn run_cases(client: &mut Client<'_>, cases: &[Case], config: &Config) -> Result<()> {
+    let flags = client.flags;
+    let mut report = Report::new(flags, &cases[0]);
+    let ran = cases.iter().try_for_each(|case @ Case { names, params }| {
+        if flags.server.is_none() && names.is_empty() && !flags.csv && !flags.json {
+            print_description(params)?;
+        }
+        if flags.pair {
+            client.config = keep_to_host(config.clone(), params.transport.as_deref());
+        }
+        // A transport that stays inside one process has no use for a peer.
+        let alone = flags.loopback || (flags.pair && params.transport.as_deref() == Some("self"));
+        report.begin(case);
+        match client.run(params, alone, &mut |meter| report.tick(meter)) {
+            Ok(figures) => report.finish(figures),
+            Err(error) if names.is_empty() => Err(error),
+            Err(error) => Err(error.context(names.join("/"))),
+        }
+    });
+    ran.and(report.close())
+}
+
 fn run_client(flags: &Flags, config: Config) -> Result<()> {
-    let params = flags.test.map(|test| flags.params(test)).transpose()?;
-    match &params {
-        Some(params) => params.check()?,
-        None if flags.pair => {}
-        None => return Err(error!(InvalidParam, "give a test with -t; -h lists them")),
-    }
-    // A transport that stays inside one process has no use for a peer.
-    let alone = flags.loopback || (flags.pair && flags.transport.as_deref() == Some("self"));
-    let mut client = Client { flags, config, control: None };
+    let is_survey = flags.pair && flags.test.is_none() && flags.batches.is_empty();
+    let cases = if is_survey { Vec::new() } else { batch::cases(flags)? };
+    let mut client = Client { flags, config: config.clone(), control: None };
     let mut cpus = &flags.cpus[..];
     if let Some(server) = &flags.server {
         client.control = Some(Control::connect(server, flags.port, flags.ipv6)?);
@@ -154,27 +174,21 @@ fn run_client(flags: &Flags, config: Config) -> Result<()> {
     }
     pin(cpus)?;
 
-    if let Some(params) = &params {
-        if flags.server.is_none() && !flags.csv && !flags.json {
-            print_description(params)?;
-        }
-        let mut report = Report::new(flags, params);
-        let figures = client.run(params, alone, &mut |meter| report.tick(meter))?;
-        report.finish(figures)?;
-    } else {
+    if is_survey {
+        client.config = keep_to_host(config, flags.transport.as_deref());
         survey::run(&mut client)?;
+    } else {
+        run_cases(&mut client, &cases, &config)?;
     }
     client.control.map_or(Ok(()), |mut control| control.send(&Note::Quit))
 }
 
 fn run(flags: &Flags) -> Result<()> {
-    let mut config = Config::from_env()?;
-    if flags.test == Some(params::Test::MemReg) {
+    let config = Config::from_env()?;
+    if flags.test == Some(params::Test::MemReg) && flags.batches.is_empty() {
+        flags.check_layer(params::Test::MemReg)?;
         ucs::log::set_level(config.log_level);
         return pin(&flags.cpus).and_then(|()| mem_reg::run(flags, config.uct));
-    }
-    if flags.pair {
-        config = keep_to_host(config, flags.transport.as_deref());
     }
     if flags.server.is_some() || flags.pair || flags.loopback {
         run_client(flags, config)

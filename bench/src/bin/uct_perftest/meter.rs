@@ -46,6 +46,24 @@ pub(crate) struct Figures {
     pub(crate) overall_message_rate: f64,
 }
 
+impl Figures {
+    /// The figures of threads that ran together: the sum of their rates, and their mean latency.
+    pub(crate) fn combine(all: &[Self]) -> Self {
+        let sum = |field: fn(&Self) -> f64| all.iter().map(field).sum::<f64>();
+        let mean = |field| sum(field) / all.len() as f64;
+        Self {
+            iterations: all[0].iterations,
+            percentile_latency_us: mean(|one| one.percentile_latency_us),
+            average_latency_us: mean(|one| one.average_latency_us),
+            overall_latency_us: mean(|one| one.overall_latency_us),
+            average_bandwidth_mib_s: sum(|one| one.average_bandwidth_mib_s),
+            overall_bandwidth_mib_s: sum(|one| one.overall_bandwidth_mib_s),
+            average_message_rate: sum(|one| one.average_message_rate),
+            overall_message_rate: sum(|one| one.overall_message_rate),
+        }
+    }
+}
+
 pub(crate) struct Meter {
     iterations: u64,
     last: u64,

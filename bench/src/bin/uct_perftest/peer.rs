@@ -22,7 +22,7 @@ pub(crate) enum Role {
 }
 
 pub(crate) struct Peer<'a> {
-    control: Option<&'a mut Control>,
+    pub(crate) control: Option<&'a mut Control>,
     pub(crate) role: Role,
     /// The peer has reached the next barrier.
     ready: bool,
@@ -47,10 +47,13 @@ impl<'a> Peer<'a> {
     /// Call on each idle turn of a wait. Fails if the peer has, or if nothing has happened for long.
     #[inline(always)]
     pub(crate) fn idle(&mut self, spin: &mut Spin) -> Result<()> {
-        match spin.idle() {
-            Some(idle_for) if idle_for > CHECK_AFTER => self.check(idle_for),
-            _ => Ok(()),
-        }
+        spin.idle().map_or(Ok(()), |time| self.idle_for(time))
+    }
+
+    /// Like [`idle`](Self::idle), for a wait that keeps its own time.
+    #[inline(always)]
+    pub(crate) fn idle_for(&mut self, time: Duration) -> Result<()> {
+        if time > CHECK_AFTER { self.check(time) } else { Ok(()) }
     }
 
     #[cold]

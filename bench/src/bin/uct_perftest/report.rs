@@ -1,4 +1,4 @@
-//! Printing one test: the table and CSV of `ucx_perftest`, JSON, and a progress bar.
+//! Printing results: the table and CSV of `ucx_perftest`, JSON, and a progress bar.
 
 use std::io::Write;
 use std::time::Duration;
@@ -7,9 +7,10 @@ use indicatif::{HumanCount, ProgressBar, ProgressFinish, ProgressStyle};
 use serde::Serialize;
 use ucs::{OsContext, Result};
 
+use crate::batch::Case;
 use crate::cli::Flags;
 use crate::meter::{Figures, Meter};
-use crate::params::{Family, Params, Test, name_of};
+use crate::params::{Params, Test, name_of};
 
 const ROW_PERIOD: Duration = Duration::from_secs(1);
 const WIDE_RULE: &str = "+--------------+--------------+------------------------------+---------------------+-----------------------+";
@@ -34,17 +35,17 @@ pub(crate) fn progress_bar(len: u64, label: String) -> ProgressBar {
 
 /// The box that says what is being measured.
 pub(crate) fn print_description(params: &Params) -> Result<()> {
-    let is_tag = params.test.family() == Family::Tag;
+    let is_ucp = params.test.is_ucp();
     let sizes: Vec<_> = params.sizes.iter().take(8).map(ToString::to_string).collect();
     let more = if params.sizes.len() > sizes.len() { ", ..." } else { "" };
     let rule = format!("+{}+", "-".repeat(RULE.len() - 2));
     print(&rule)?;
     for (name, value) in [
-        ("API:", if is_tag { "protocol layer" } else { "transport layer" }.into()),
+        ("API:", if is_ucp { "protocol layer" } else { "transport layer" }.into()),
         ("Test:", params.test.description()),
         ("Data layout:", name_of(params.send_layout)),
-        ("Send memory:", "host".into()),
-        ("Recv memory:", "host".into()),
+        ("Send memory:", name_of(params.ucp.send_memory)),
+        ("Recv memory:", name_of(params.ucp.recv_memory)),
         ("Message size:", sizes.join(", ") + more),
         ("Window size:", params.outstanding.to_string()),
     ] {
@@ -53,11 +54,29 @@ pub(crate) fn print_description(params: &Params) -> Result<()> {
     print(&rule)
 }
 
+/// A CSV cell that a spreadsheet reads as `text`, and never as a formula.
+fn csv_text(text: &str) -> String {
+    let guard = if text.trim_start().starts_with(['=', '+', '-', '@']) { "'" } else { "" };
+    if text.contains([',', ';', '"', '\t', '\r', '\n']) {
+        format!("\"{guard}{}\"", text.replace('"', "\"\""))
+    } else {
+        format!("{guard}{text}")
+    }
+}
+
+/// The cells that come before the figures.
+fn csv_prefix(texts: impl IntoIterator<Item = impl AsRef<str>>) -> String {
+    texts.into_iter().map(|text| csv_text(text.as_ref()) + ",").collect()
+}
+
 #[derive(Serialize)]
 struct Record<'a> {
+    #[serde(skip_serializing_if = "String::is_empty")]
+    name: String,
     test: Test,
     size: usize,
     transport: Option<&'a str>,
+    threads: usize,
     verified: bool,
     percentile_rank: f64,
     #[serde(flatten)]
@@ -67,21 +86,33 @@ struct Record<'a> {
 pub(crate) struct Report<'a> {
     flags: &'a Flags,
     params: &'a Params,
+    names: &'a [String],
     bar: ProgressBar,
-    has_header: bool,
+    /// Whether the last header says "latency", once there is one.
+    header: Option<bool>,
+    has_row: bool,
+    records: Vec<Record<'a>>,
 }
 
 impl<'a> Report<'a> {
-    pub(crate) fn new(flags: &'a Flags, params: &'a Params) -> Self {
-        let bar = progress_bar(params.iterations, name_of(params.test));
-        Self { flags, params, bar, has_header: false }
+    pub(crate) fn new(flags: &'a Flags, Case { names, params }: &'a Case) -> Self {
+        let bar = ProgressBar::hidden();
+        Self { flags, params, names, bar, header: None, has_row: false, records: Vec::new() }
+    }
+
+    pub(crate) fn begin(&mut self, Case { names, params }: &'a Case) {
+        (self.params, self.names, self.has_row) = (params, names, false);
+        let label = if names.is_empty() { name_of(params.test) } else { names.join("/") };
+        self.bar = progress_bar(params.iterations, label);
     }
 
     fn print_header(&self) -> Result<()> {
         let rank = self.flags.rank;
         if self.flags.csv {
+            let names = self.flags.batches.iter().map(|path| path.file_name().unwrap_or_default());
+            let files = csv_prefix(names.map(|name| name.to_string_lossy()));
             return print(format_args!(
-                "iterations,{rank:.1}_percentile_lat,avg_lat,overall_lat,avg_bw,overall_bw,avg_mr,overall_mr"
+                "{files}iterations,{rank:.1}_percentile_lat,avg_lat,overall_lat,avg_bw,overall_bw,avg_mr,overall_mr"
             ));
         }
         let time = if self.params.test.measures_latency() { " latency" } else { "overhead" };
@@ -96,8 +127,15 @@ impl<'a> Report<'a> {
     }
 
     fn print_row(&mut self, stage: &str, figures: Figures) -> Result<()> {
-        if !std::mem::replace(&mut self.has_header, true) {
+        // CSV has one header, and a table another when the meaning of its times changes.
+        let kind = !self.flags.csv && self.params.test.measures_latency();
+        if self.header.replace(kind) != Some(kind) {
             self.print_header()?;
+        }
+        let is_first = !std::mem::replace(&mut self.has_row, true);
+        if is_first && !self.names.is_empty() && !self.flags.csv && !self.flags.final_only {
+            let name = self.names.join("/");
+            print(format_args!("+{name}{}", RULE.get(name.chars().count() + 1..).unwrap_or("+")))?;
         }
         let separate = self.flags.separators && !self.flags.csv;
         let count = |n: f64| {
@@ -114,12 +152,12 @@ impl<'a> Report<'a> {
             (11, count(figures.overall_message_rate)),
         ];
         if self.flags.csv {
-            print(cells.map(|(_, cell)| cell).join(","))
+            print(csv_prefix(self.names) + &cells.map(|(_, cell)| cell).join(","))
         } else {
-            print(format_args!(
-                "{stage:<10}{}",
-                cells.map(|(width, cell)| format!("{cell:>width$}")).join(" ")
-            ))
+            let row = cells.map(|(width, cell)| format!("{cell:>width$}")).join(" ");
+            // A long name takes the room that the count of iterations does not need.
+            let (row, width) = (row.trim_start(), 9 + row.len() - row.trim_start().len());
+            print(format_args!("{stage:<width$} {row}"))
         }
     }
 
@@ -136,18 +174,32 @@ impl<'a> Report<'a> {
         Ok(())
     }
 
-    pub(crate) fn finish(mut self, figures: Figures) -> Result<()> {
+    pub(crate) fn finish(&mut self, figures: Figures) -> Result<()> {
         self.bar.finish_and_clear();
         if !self.flags.json {
-            return self.print_row(if self.flags.final_only { "" } else { "Final:" }, figures);
+            let stage = if self.flags.final_only { self.names.join("/") } else { "Final:".into() };
+            return self.print_row(&stage, figures);
         }
-        print_json(&Record {
+        self.records.push(Record {
+            name: self.names.join("/"),
             test: self.params.test,
             size: self.params.size(),
             transport: self.params.transport.as_deref(),
+            threads: self.params.ucp.threads,
             verified: self.params.verify,
             percentile_rank: self.flags.rank,
             figures,
-        })
+        });
+        Ok(())
+    }
+
+    /// Prints the JSON of the tests that have finished: for a batch, an array.
+    pub(crate) fn close(self) -> Result<()> {
+        self.bar.finish_and_clear();
+        match &self.records[..] {
+            [] => Ok(()),
+            [only] if self.flags.batches.is_empty() => print_json(only),
+            all => print_json(&all),
+        }
     }
 }

@@ -6,7 +6,7 @@ use ucs::{Result, error};
 use crate::meter::{Figures, Meter};
 use crate::params::{Family, Params};
 use crate::peer::{Peer, Role};
-use crate::{am, rma, tag};
+use crate::{am, protocol, rma};
 
 /// One side of a test. Messages are numbered from 1, through the warm-up and on.
 pub(crate) trait Exchange {
@@ -14,7 +14,9 @@ pub(crate) trait Exchange {
     fn send(&mut self, peer: &mut Peer<'_>, number: u64) -> Result<()>;
 
     /// Waits for message `number`. None after `last` will come in this phase.
-    fn receive(&mut self, peer: &mut Peer<'_>, number: u64, last: u64) -> Result<()>;
+    fn receive(&mut self, _peer: &mut Peer<'_>, _number: u64, _last: u64) -> Result<()> {
+        Ok(())
+    }
 
     /// Waits until all up to `last` have arrived, so that the time covers them.
     fn finish(&mut self, peer: &mut Peer<'_>, last: u64) -> Result<()>;
@@ -57,10 +59,10 @@ impl Run<'_> {
             config.uct.net_devices = NameList::Only(vec![device.clone()]);
         }
         match self.params.test.family() {
-            Family::Tag => tag::run(&mut self, config),
             Family::Registration => unreachable!("the check refuses it"),
             Family::Am => am::run(&mut self, &config),
             Family::Put | Family::Get | Family::Atomic => rma::run(&mut self, &config),
+            _ => protocol::run(&mut self, config),
         }
     }
 
@@ -100,7 +102,8 @@ impl Run<'_> {
                 exchange.send(&mut self.peer, number)?;
             }
             if meter.count() {
-                if !has_receiver {
+                // A thread that has finished cannot see that the others have not.
+                if !has_receiver || self.params.ucp.threads > 1 {
                     self.peer.reassure()?;
                 }
                 if is_timed {

@@ -1,5 +1,8 @@
 //! The two programs, run as a user runs them. Nothing here judges speed.
 
+mod batch;
+mod protocol;
+
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::process::{Child, Command, Stdio};
@@ -242,7 +245,12 @@ fn pair_alone_surveys_every_transport() {
 /// A relay changes the seed that the server is told, so each side finds the other's bytes wrong.
 #[test]
 fn verification_fails_on_a_wrong_byte() {
-    for test in ["tag_bw", "tag_lat -s 1m", "am_bw -x shm", "put_bw -x tcp", "get -x cma"] {
+    let uct = ["am_bw -x shm", "put_bw -x tcp", "get -x cma"];
+    let messages = ["tag_bw -T 2", "tag_lat -s 1m", "stream_bw -z", "ucp_am_bw", "multi_recv_bw"];
+    let memory = ["ucp_put_lat", "ucp_put_bw", "ucp_get", "ucp_add", "ucp_cswap -s 4"];
+    for test in [&uct[..], &messages, &memory].concat() {
+        let is_atomic = test.contains("add") || test.contains("swap");
+        let cause = if is_atomic { "wrong data: the word" } else { "wrong data: byte" };
         let ((server, port), relay) = (server(""), TcpListener::bind("127.0.0.1:0").unwrap());
         let client = start(
             PERFTEST,
@@ -260,8 +268,8 @@ fn verification_fails_on_a_wrong_byte() {
                 writeln!(to_server, "{}", line?.replace("\"seed\":", "\"seed\":1"))
             })
         });
-        assert_fails(client.finish(), "wrong data: byte");
-        assert_fails(server.finish(), "wrong data: byte");
+        assert_fails(client.finish(), cause);
+        assert_fails(server.finish(), cause);
     }
 }
 
@@ -280,7 +288,7 @@ fn mistakes_are_named() {
         ("-l --pair", "cannot be used with"),
         ("-l -t tag_bw -s 12q", "12q"),
         ("-l -t tag_bw -s inf", "-s"),
-        ("-l -t tag_bw -s 900G", "cannot allocate"),
+        ("-l -t tag_bw -s 900G", "966367641600 bytes"),
         ("-l -t tag_bw -n 0", "-n"),
         ("-l -t tag_bw -D zcopy", "contig, iov"),
         ("-l -t am_lat", "-x"),
@@ -323,7 +331,8 @@ fn a_port_in_use_an_absent_server_and_a_stranger_are_named() {
 
 #[test]
 fn a_server_that_dies_in_mid_test_ends_the_client() {
-    for test in ["tag_lat", "tag_bw UCX_TLS=tcp", "put_lat -x shm", "get -x cma"] {
+    let ucp = ["ucp_put_bw", "ucp_am_lat -E sleep -e", "stream_lat -T 2", "ucp_fadd UCX_TLS=tcp"];
+    for test in [["tag_lat", "tag_bw UCX_TLS=tcp", "put_lat -x shm", "get -x cma"], ucp].concat() {
         let (server, port) = server("");
         let mut client =
             start(PERFTEST, &format!("127.0.0.1 -p {port} -n 100000000000 -w 0 -v -t {test}"));

@@ -1,0 +1,150 @@
+//! The UCP active message tests.
+//!
+//! As in `ucx_perftest`, an eager payload is left where the handler finds it unless `-y` is given.
+
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+use std::rc::Rc;
+
+use ucp::{AmMessage, ReadRequest};
+use ucs::{Result, error};
+
+use super::buffers::{Held, Sink, Source, sinks};
+use super::sends::Sends;
+use super::session::Session;
+use crate::meter::Figures;
+use crate::pattern::{Pattern, check_equal, heap_buffer};
+use crate::peer::Peer;
+use crate::run::{Exchange, Run};
+
+const ID: u16 = 1;
+
+/// What the handler shares with the loop.
+#[derive(Default)]
+struct Inbox {
+    /// How many messages need nothing more.
+    finished: Cell<u64>,
+    /// Those that must be checked or received, with their numbers.
+    kept: RefCell<VecDeque<(u64, AmMessage)>>,
+}
+
+impl Inbox {
+    #[inline]
+    fn count(&self) {
+        self.finished.set(self.finished.get() + 1);
+    }
+}
+
+struct Am<'a, S: Source, R: Sink> {
+    header: Vec<u8>,
+    sends: Sends<S>,
+    inbox: Rc<Inbox>,
+    idle_sinks: Vec<Held<R>>,
+    receives: VecDeque<(u64, ReadRequest<R>, R::Owner)>,
+    session: Session<'a>,
+}
+
+impl<S: Source, R: Sink> Am<'_, S, R> {
+    /// The header's bytes differ from the payload's.
+    fn header_pattern(&self, number: u64) -> Pattern {
+        Pattern::new(!self.session.params.seed, number)
+    }
+
+    fn accept(&mut self, number: u64, message: AmMessage, (sink, owner): Held<R>) -> Result<()> {
+        let Session { params, size, .. } = self.session;
+        if params.verify {
+            check_equal("a header's length", message.header().len() as u64, params.header as u64)?;
+            check_equal("a payload's length", message.payload_len() as u64, size as u64)?;
+            if let Some(payload) = message.payload() {
+                Pattern::new(params.seed, number).check(0, payload)?;
+            }
+            let header = self.header_pattern(number).check(0, message.header());
+            header.map_err(|error| error.context("in a header"))?;
+        }
+        self.receives.push_back((number, message.recv(sink), owner));
+        Ok(())
+    }
+
+    /// Starts to receive what the handler has kept, and finishes the oldest receive if it can.
+    #[inline(never)]
+    fn advance(&mut self) -> Result<()> {
+        while let Some(sink) = self.idle_sinks.pop_if(|_| !self.inbox.kept.borrow().is_empty()) {
+            let Some((number, message)) = self.inbox.kept.borrow_mut().pop_front() else { break };
+            self.accept(number, message, sink)?;
+        }
+        let oldest = self.receives.pop_front_if(|(_, receive, _)| receive.is_complete());
+        if let Some((number, receive, owner)) = oldest {
+            let (len, sink) = receive.wait();
+            len?;
+            if self.session.params.verify {
+                sink.check(&owner, Pattern::new(self.session.params.seed, number))?;
+            }
+            self.idle_sinks.push((sink, owner));
+            self.inbox.count();
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn can_advance(&self) -> bool {
+        (!self.inbox.kept.borrow().is_empty() && !self.idle_sinks.is_empty())
+            || self.receives.front().is_some_and(|(_, receive, _)| receive.is_complete())
+    }
+}
+
+impl<S: Source, R: Sink> Exchange for Am<'_, S, R> {
+    #[inline(always)]
+    fn send(&mut self, peer: &mut Peer<'_>, number: u64) -> Result<()> {
+        let (source, owner) = self.sends.next(&self.session, peer, number)?;
+        if self.session.params.verify {
+            self.header_pattern(number).fill(0, &mut self.header);
+        }
+        self.sends.started(self.session.endpoint.am_send(ID, &self.header, source), owner)
+    }
+
+    #[inline(always)]
+    fn receive(&mut self, peer: &mut Peer<'_>, number: u64, _last: u64) -> Result<()> {
+        loop {
+            self.session
+                .wait(peer, || self.inbox.finished.get() >= number || self.can_advance())?;
+            if self.inbox.finished.get() >= number {
+                return Ok(());
+            }
+            self.advance()?;
+        }
+    }
+
+    fn finish(&mut self, peer: &mut Peer<'_>, _last: u64) -> Result<()> {
+        self.sends.drain(&self.session, peer)?;
+        self.session.confirm(peer)
+    }
+
+    fn progress(&mut self) -> Result<usize> {
+        Ok(self.session.worker.progress())
+    }
+}
+
+pub(super) fn run<S: Source, R: Sink>(run: &mut Run<'_>, session: Session<'_>) -> Result<Figures> {
+    let (params, inbox, longest) =
+        (run.params, Rc::<Inbox>::default(), session.worker.max_am_header());
+    if params.header > longest {
+        return Err(error!(InvalidParam, "-H must be at most {longest} on these transports"));
+    }
+    let (shared, keeps_all, mut number) = (inbox.clone(), params.verify || params.ucp.am_copy, 0);
+    session.worker.set_am_handler(ID, move |message| {
+        number += 1;
+        if keeps_all || message.payload().is_none() {
+            shared.kept.borrow_mut().push_back((number, message));
+        } else {
+            shared.count();
+        }
+    });
+    run.measure(&mut Am::<S, R> {
+        header: heap_buffer(params.header, params.seed)?,
+        sends: Sends::new(&session)?,
+        inbox,
+        idle_sinks: sinks(&session)?,
+        receives: VecDeque::new(),
+        session,
+    })
+}
