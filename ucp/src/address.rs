@@ -76,10 +76,18 @@ impl Card {
     }
 
     pub(crate) fn pack(&self) -> Address {
+        self.pack_only(|_| true)
+    }
+
+    /// The other entries keep their places, by which peers name them, but nothing matches them.
+    pub(crate) fn pack_only(&self, is_wanted: impl Fn(usize) -> bool) -> Address {
         let mut packed = Vec::new();
         FORMAT.seal(&mut packed, |out| {
             self.identity.append_to(out);
-            for entry in &self.entries {
+            for (index, entry) in self.entries.iter().enumerate() {
+                let append_string = |out: &mut Vec<u8>, bytes: &[u8]| {
+                    append_string(out, if is_wanted(index) { bytes } else { &[] })
+                };
                 append_string(out, entry.transport.as_bytes());
                 append_string(out, entry.device.as_bytes());
                 entry.traits.append_to(out);

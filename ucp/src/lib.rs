@@ -26,6 +26,8 @@
 mod address;
 mod am;
 mod api;
+#[cfg(feature = "capi")]
+mod capi;
 mod config;
 mod context;
 mod data;
@@ -46,6 +48,9 @@ pub use api::{
     MultiRecv, Pack, Placement, ReadRequest, RecvBuffer, RecvError, RecvRequest, Released, Request,
     SendBuffer, SendRequest, Slice, Unpack, Word, Worker, WorkerBuilder,
 };
+#[cfg(feature = "capi")]
+#[doc(hidden)]
+pub use capi::layout_probe;
 pub use config::{Addressing, AtomicMode, Config, KeyMode, RmaScheme, RndvScheme, RndvThreshold};
 pub use context::Context;
 pub use engine::Signal;

@@ -39,6 +39,12 @@ impl Inbox {
         self.chunks.is_empty()
     }
 
+    /// The bytes that wait for a receive.
+    #[cfg(feature = "capi")]
+    pub(crate) fn len(&self) -> usize {
+        self.chunks.iter().map(|chunk| chunk.bytes.len() - chunk.taken).sum()
+    }
+
     pub(crate) fn withdraw(&mut self, request: NonNull<Request>) -> Option<Active> {
         self.receives.remove(request)
     }

@@ -31,6 +31,11 @@ impl Generic {
         Self { ops, state }
     }
 
+    #[cfg(feature = "capi")]
+    pub(crate) fn ops(self) -> NonNull<GenericOps> {
+        self.ops
+    }
+
     pub(crate) fn state(self) -> *mut () {
         self.state
     }

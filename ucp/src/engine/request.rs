@@ -220,6 +220,31 @@ impl Request {
         self.then.set(Then::Call(callback));
     }
 
+    /// Takes back the callback of a front's request that has not finished.
+    #[cfg(feature = "capi")]
+    pub(crate) fn take_callback(&self) -> Option<Callback> {
+        let Then::Call(callback) = self.then.replace(Then::Nothing) else { return None };
+        Some(callback)
+    }
+
+    /// Its status as a `ucs_status_t`.
+    #[cfg(feature = "capi")]
+    #[inline(always)]
+    pub(crate) fn code(&self) -> i8 {
+        // Pairs with the store in `Active::publish`.
+        self.status.load(Ordering::Acquire)
+    }
+
+    /// The tag and the length of its message, if it has finished and was not canceled.
+    #[cfg(feature = "capi")]
+    #[inline(always)]
+    pub(crate) fn extent(&self) -> Option<(u64, usize)> {
+        let (code, operation) = (self.code(), self.operation.get());
+        // SAFETY: nothing writes these once it has finished.
+        (code != IN_PROGRESS && code != Status::Canceled.code())
+            .then(|| unsafe { ((*operation).tag, (*operation).len) })
+    }
+
     /// The state of a request that has not finished.
     ///
     /// # Safety

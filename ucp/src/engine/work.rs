@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 
 use ucs::pool::Pool;
 use ucs::slab::Key;
-use ucs::{Error, Status};
+use ucs::{Error, Status, log};
 
 use super::request::{OK, Then};
 use super::{Active, Callback, Outcome, Queue, Request, Step};
@@ -158,8 +158,8 @@ impl Work {
             }
             return;
         }
-        if !self.keeps_causes {
-            request.cause = None;
+        if let Some(cause) = request.cause.take_if(|_| !self.keeps_causes) {
+            log_cause(&cause);
         }
         let has_callback = matches!(then, Then::Call(_));
         self.pending |= has_callback;
@@ -181,5 +181,17 @@ impl Work {
         let place = request.into_place();
         // SAFETY: the request has finished, and this is its callback's only call.
         Some(move || unsafe { function(place, argument) })
+    }
+}
+
+/// For a front that reports only a status. The user's own mistakes are the loudest.
+#[cold]
+fn log_cause(cause: &Error) {
+    match cause.status() {
+        Status::Canceled | Status::Truncated => {}
+        Status::InvalidParam | Status::OutOfRange | Status::ExceedsLimit | Status::Unsupported => {
+            log!(Error, "an operation failed: {cause}");
+        }
+        _ => log!(Diag, "an operation failed: {cause}"),
     }
 }

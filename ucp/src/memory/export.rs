@@ -9,7 +9,7 @@ use super::key::{append_entry, entries};
 use super::{Mapped, Mapping};
 use crate::Context;
 
-const FORMAT: Format = Format { name: "exported mapping", magic: *b"UEp", version: 1 };
+pub(crate) const FORMAT: Format = Format { name: "exported mapping", magic: *b"UEp", version: 1 };
 
 ucs::record! {
     struct Head {

@@ -14,6 +14,8 @@ mod window;
 pub use allocation::Memory;
 pub(crate) use device::Device;
 pub(crate) use domain::{Domain, Pin};
+#[cfg(feature = "capi")]
+pub(crate) use export::FORMAT as EXPORT_FORMAT;
 pub use key::RemoteKey;
 pub(crate) use key::Unpacked;
 pub(crate) use mapped::Mapped;

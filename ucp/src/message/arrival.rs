@@ -64,6 +64,12 @@ impl State {
         Ok(self.arrivals.insert(Arrival { info, bytes, pending, link, cost, am: None }))
     }
 
+    /// Whether receiving an arrival takes only a copy.
+    #[cfg(feature = "capi")]
+    pub(crate) fn is_at_hand(&self, key: Key) -> bool {
+        self.arrivals.get(key).is_some_and(|arrival| matches!(arrival.pending, Pending::Nothing))
+    }
+
     /// Takes an arrival off the books. The caller answers its sender, if that waits.
     #[inline]
     pub(crate) fn remove_arrival(&mut self, key: Key) -> Option<Arrival> {

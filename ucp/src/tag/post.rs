@@ -44,6 +44,13 @@ impl Engine {
         }
     }
 
+    /// Whether a receive would be done at once.
+    #[cfg(feature = "capi")]
+    pub(crate) fn tag_is_at_hand(&mut self, tag: u64, mask: u64) -> bool {
+        let arrival = self.state.tags.matcher.peek_unexpected(tag, mask).copied();
+        arrival.is_some_and(|arrival| self.state.is_at_hand(arrival))
+    }
+
     pub(crate) fn tag_probe(&mut self, tag: u64, mask: u64) -> Option<TagInfo> {
         let state = &mut self.state;
         Some(state.arrivals.get(*state.tags.matcher.peek_unexpected(tag, mask)?)?.info)

@@ -158,6 +158,24 @@ impl Engine {
 
     /// Makes a client's endpoint, of which the caller has a handle.
     pub(crate) fn connect_to_listener(&mut self, listener: SocketAddr, data: &[u8]) -> Result<Key> {
+        self.connect_from(None, listener, data)
+    }
+
+    /// Our address and the other end's, for a client or a server that has just been made.
+    #[cfg(feature = "capi")]
+    pub(crate) fn socket_addresses(&mut self, key: Key) -> Option<(SocketAddr, SocketAddr)> {
+        let handshake = self.handshake(key)?;
+        let ours = net::getsockname(handshake.socket.as_ref()?).ok()?;
+        Some((ours.try_into().ok()?, handshake.other))
+    }
+
+    /// Like [`connect_to_listener`](Self::connect_to_listener), with a socket that is bound first.
+    pub(crate) fn connect_from(
+        &mut self,
+        from: Option<SocketAddr>,
+        listener: SocketAddr,
+        data: &[u8],
+    ) -> Result<Key> {
         if data.len() > MAX_CLIENT_DATA {
             return Err(error!(
                 ExceedsLimit,
@@ -165,6 +183,9 @@ impl Engine {
             ));
         }
         let socket = socket_for(listener)?;
+        if let Some(from) = from {
+            net::bind(&socket, &from).doing(format_args!("binding to {from}"))?;
+        }
         match net::connect(&socket, &listener) {
             Ok(()) | Err(Errno::INPROGRESS) => {}
             Err(errno) => return Err(Error::os(format_args!("connecting to {listener}"), errno)),

@@ -69,6 +69,20 @@ impl Engine {
         Ok(key)
     }
 
+    /// The paths of an endpoint's lanes, or the best one that it is still trying.
+    #[cfg(feature = "capi")]
+    pub(crate) fn paths_of(&self, key: Key) -> Vec<Path> {
+        match self.state.endpoints.get(key).map(|endpoint| &endpoint.way) {
+            Some(Way::Racing(race)) => {
+                race.runners.iter().take(1).map(|runner| runner.path).collect()
+            }
+            Some(&Way::Linked(link)) => {
+                (0..).map_while(|index| self.lane(link, index)).map(|lane| lane.path).collect()
+            }
+            _ => Vec::new(),
+        }
+    }
+
     /// Starts a client's race, once its server has answered on `socket`.
     pub(super) fn race_to_server(&mut self, key: Key, card: Card, socket: OwnedFd) -> Result<()> {
         self.begin_race(key, card.into(), Some(socket))?;

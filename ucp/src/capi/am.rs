@@ -1,0 +1,257 @@
+//! Active messages. The pointer that a handler is given as `data` also names its message.
+
+use std::ffi::c_uint;
+use std::ptr;
+
+use rustc_hash::FxHashMap;
+use ucs::slab::Key;
+use ucs::{Result, Status, error, log};
+
+use super::abi::*;
+use super::args::{Bytes, StatusPtr, required, status_of};
+use super::buffer::Direction;
+use super::endpoint::Endpoint;
+use super::request::Length;
+use super::worker::{Entered, Worker};
+use crate::am::Incoming;
+use crate::engine::Urge;
+
+#[derive(Clone, Copy)]
+enum Handler {
+    Current(AmCallback, Opaque),
+    Old(OldAmCallback, Opaque),
+}
+
+/// A message that the client has neither received nor released.
+struct Held {
+    data: *mut u8,
+    message: Incoming,
+    /// What `data` points into, if that is not the message's own payload.
+    backing: Vec<u8>,
+}
+
+/// A worker's handlers, and the messages that they have been shown.
+pub(super) struct Inbound {
+    handlers: Vec<Option<Handler>>,
+    /// The one whose handler is running.
+    current: Option<Held>,
+    kept: FxHashMap<*mut u8, Held>,
+    alignment: usize,
+}
+
+impl Inbound {
+    pub(super) fn new(alignment: usize) -> Result<Self> {
+        if !alignment.max(1).is_power_of_two() || alignment > 1 << 30 {
+            return Err(error!(
+                InvalidParam,
+                "am_alignment {alignment} is not a power of two up to 1G"
+            ));
+        }
+        let (handlers, kept) = Default::default();
+        Ok(Self { handlers, current: None, kept, alignment: alignment.max(1) })
+    }
+
+    fn take(&mut self, data: *mut u8) -> Result<Held> {
+        let held =
+            self.current.take_if(|held| held.data == data).or_else(|| self.kept.remove(&data));
+        held.ok_or_else(|| error!(InvalidParam, "{data:p} is not the data of a message in hand"))
+    }
+}
+
+impl Entered<'_> {
+    /// Gives a message an aligned address of its own, where its payload is if that has come.
+    #[inline(always)]
+    fn hold(&mut self, mut message: Incoming) -> Held {
+        let alignment = self.inbound.alignment;
+        let payload = message.payload.as_deref_mut().unwrap_or_default();
+        let data = payload.as_mut_ptr();
+        if !payload.is_empty() && data.addr() & (alignment - 1) == 0 {
+            return Held { data, message, backing: Vec::new() };
+        }
+        let mut backing = self.engine.state.work.spares.take(payload.len() + alignment);
+        let gap = backing.as_ptr().addr().wrapping_neg() & (alignment - 1);
+        backing.resize(gap, 0);
+        backing.extend_from_slice(payload);
+        Held { data: backing.as_mut_ptr().wrapping_add(gap), message, backing }
+    }
+
+    #[inline(always)]
+    fn release(&mut self, held: Held) {
+        self.engine.state.work.spares.give(held.backing);
+        self.engine.am_release(held.message);
+        self.settle();
+    }
+
+    #[inline(never)]
+    fn reply_endpoint(&mut self, link: Key, pair: u64) -> &'static Endpoint {
+        let key = self.engine.state.reply_endpoint(link, pair);
+        let Some(known) = self.endpoint(key) else { return self.adopt(key, None) };
+        self.engine.release_endpoint(key);
+        known
+    }
+
+    #[inline(always)]
+    pub(super) fn on_message(&mut self, arrival: Key) {
+        let Some(mut message) = self.engine.am_take(arrival) else { return };
+        let (id, len, is_here) = (message.word.id, message.len, message.payload.is_some());
+        // It lasts for the whole call, even if the handler receives the message.
+        let header = std::mem::take(&mut message.header);
+        let mut param = ucp_am_recv_param_t {
+            recv_attr: if is_here {
+                UCP_AM_RECV_ATTR_FLAG_DATA
+            } else {
+                UCP_AM_RECV_ATTR_FLAG_RNDV
+            },
+            reply_ep: ptr::null(),
+        };
+        if message.word.reply {
+            param.recv_attr |= UCP_AM_RECV_ATTR_FIELD_REPLY_EP;
+            param.reply_ep = self.reply_endpoint(message.link, message.pair);
+        }
+        let held = self.hold(message);
+        let data = self.inbound.current.insert(held).data;
+        let status = match self.inbound.handlers[usize::from(id)] {
+            Some(Handler::Current(handler, arg)) => {
+                let start = if header.is_empty() { ptr::null() } else { header.as_ptr() };
+                handler(arg, start, header.len(), data, len, &param)
+            }
+            Some(Handler::Old(handler, arg)) if is_here => {
+                handler(arg, data, len, param.reply_ep, UCP_CB_PARAM_FLAG_DATA)
+            }
+            _ => {
+                log!(Error, "the handler of id {id} takes no rendezvous, so a message was dropped");
+                UCS_OK
+            }
+        };
+        self.engine.state.work.spares.give(header);
+        match self.inbound.current.take() {
+            Some(held) if status == UCS_INPROGRESS => drop(self.inbound.kept.insert(data, held)),
+            Some(held) => self.release(held),
+            None => {}
+        }
+    }
+
+    fn set_handler(&mut self, id: u16, handler: Option<Handler>) {
+        let (handlers, index) = (&mut self.inbound.handlers, usize::from(id));
+        handlers.resize(handlers.len().max(index + 1), None);
+        handlers[index] = handler;
+        self.engine.set_am_handled(id, handler.is_some());
+        self.rouse();
+    }
+}
+
+#[cold]
+fn bad_id(id: c_uint) -> ucs::Error {
+    error!(InvalidParam, "the id of an active message is at most 65535, and not {id}")
+}
+
+/// Every payload is whole and may be kept, whichever flags are given.
+#[unsafe(no_mangle)]
+extern "C" fn ucp_worker_set_am_recv_handler(
+    worker: &Worker,
+    params: Masked<ucp_am_handler_param_t>,
+) -> i8 {
+    status_of("ucp_worker_set_am_recv_handler", || {
+        let id = required(params.id().get(), "UCP_AM_HANDLER_PARAM_FIELD_ID")?;
+        let callback = required(params.cb().get(), "UCP_AM_HANDLER_PARAM_FIELD_CB")?;
+        let arg = params.arg().get().unwrap_or_default();
+        let handler = callback.map(|callback| Handler::Current(callback, arg));
+        worker.enter().set_handler(id.try_into().map_err(|_| bad_id(id))?, handler);
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_worker_set_am_handler(
+    worker: &Worker,
+    id: u16,
+    callback: Option<OldAmCallback>,
+    arg: Opaque,
+    _flags: u32,
+) -> i8 {
+    worker.enter().set_handler(id, callback.map(|callback| Handler::Old(callback, arg)));
+    UCS_OK
+}
+
+/// The header is always copied.
+#[unsafe(no_mangle)]
+pub(super) extern "C" fn ucp_am_send_nbx(
+    endpoint: &Endpoint,
+    id: c_uint,
+    header: Bytes,
+    header_len: usize,
+    buffer: Bytes,
+    count: usize,
+    param: Param,
+) -> StatusPtr {
+    #[cold]
+    fn bad_header(limit: usize) -> StatusPtr {
+        StatusPtr::refuse(error!(InvalidParam, "a header has at most {limit} bytes"))
+    }
+
+    let Ok(id) = u16::try_from(id) else { return StatusPtr::refuse(bad_id(id)) };
+    if header_len > endpoint.worker.max_am_header {
+        return bad_header(endpoint.worker.max_am_header);
+    }
+    // SAFETY: that is the length of the client's header.
+    let (header, flags) = (unsafe { header.slice(header_len) }, param.flags().get().unwrap_or(0));
+    let reply = flags & UCP_AM_SEND_FLAG_REPLY != 0;
+    endpoint.send(
+        (param, 0, (buffer, count)),
+        #[inline(always)]
+        |engine, link, bytes| match flags & UCP_AM_SEND_FLAG_RNDV {
+            0 => engine.am_send_inline((link, endpoint.pair), (id, reply), header, bytes),
+            _ => None,
+        },
+        move |engine, key, send| {
+            let urge = match flags & (UCP_AM_SEND_FLAG_EAGER | UCP_AM_SEND_FLAG_RNDV) {
+                0 => Urge::None,
+                UCP_AM_SEND_FLAG_RNDV => Urge::Rendezvous,
+                _ => Urge::Eager,
+            };
+            engine.am_send(key, (id, reply, urge), header, send);
+        },
+    )
+}
+
+/// A rendezvous never completes before this returns, since MPICH could not cope with that.
+#[unsafe(no_mangle)]
+extern "C" fn ucp_am_recv_data_nbx(
+    worker: &Worker,
+    data: *mut u8,
+    buffer: Bytes,
+    count: usize,
+    param: Param,
+) -> StatusPtr {
+    let mut entered = worker.enter();
+    let held = match entered.inbound.take(data) {
+        Ok(held) => held,
+        Err(error) => return StatusPtr::refuse(error),
+    };
+    let is_here = held.message.payload.is_some();
+    if !is_here && param.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) {
+        entered.inbound.kept.insert(data, held);
+        return Status::NoResource.into();
+    }
+    let buffer = match worker.context.buffer(param, (buffer, count), Direction::In) {
+        Ok(buffer) => buffer,
+        Err(error) => {
+            entered.release(held);
+            return StatusPtr::refuse(error);
+        }
+    };
+    let Held { message, backing, .. } = held;
+    entered.engine.state.work.spares.give(backing);
+    let submit = |engine: &mut crate::engine::Engine, receive| engine.am_receive(message, receive);
+    if is_here {
+        entered.start_with::<Length>((param, 0, buffer), submit, drop)
+    } else {
+        entered.start_deferred::<Length>((param, buffer), submit)
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_am_data_release(worker: &Worker, data: *mut u8) {
+    let mut worker = worker.enter();
+    status_of("ucp_am_data_release", || worker.inbound.take(data).map(|held| worker.release(held)));
+}

@@ -1,0 +1,181 @@
+//! Making progress, which is when the client's callbacks run, and sleeping between.
+
+use std::ffi::{c_int, c_uint};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::time::Duration;
+
+use rustix::event::epoll::{self, EventData, EventFlags};
+use ucs::time::Spin;
+use ucs::{OsContext, Result, Status, error};
+
+use super::abi::*;
+use super::args::{Out, StatusPtr, report, status_of};
+use super::request::{ucp_request_check_status, ucp_request_free};
+use super::worker::{Entered, Worker};
+use crate::Signal;
+use crate::engine::{Engine, Notice};
+
+/// What a worker of a context with `UCP_FEATURE_WAKEUP` has. It is used without the lock.
+pub(super) struct Sleep {
+    fd: OwnedFd,
+    signal: Signal,
+}
+
+impl Sleep {
+    pub(super) fn new(engine: &Engine, params: Masked<ucp_worker_params_t>) -> Result<Self> {
+        let fd = engine.event_fd()?.try_clone_to_owned().doing("copying a worker's descriptor")?;
+        if let Some(set) = params.event_fd().get() {
+            if set < 0 {
+                return Err(error!(InvalidParam, "event_fd is {set}"));
+            }
+            let is_edge = params.events().get().is_some_and(|events| events & UCP_WAKEUP_EDGE != 0);
+            let flags = if is_edge { EventFlags::IN | EventFlags::ET } else { EventFlags::IN };
+            let data = EventData::new_ptr(params.user_data().get().unwrap_or_default());
+            // SAFETY: the caller has passed an open descriptor.
+            let set = unsafe { BorrowedFd::borrow_raw(set) };
+            epoll::add(set, &fd, data, flags).doing("adding the worker to event_fd")?;
+        }
+        Ok(Self { fd, signal: engine.signal()? })
+    }
+}
+
+impl Entered<'_> {
+    /// Does what a call into the engine has left to do, except for callbacks. Clients expect
+    /// those only during progress.
+    #[inline(always)]
+    pub(super) fn settle(&mut self) {
+        if self.engine.is_unsettled() {
+            self.settle_tasks();
+        }
+    }
+
+    #[inline(never)]
+    fn settle_tasks(&mut self) {
+        self.engine.settle(true);
+        self.rouse();
+    }
+
+    /// There is new work for progress, which a thread that armed the worker earlier would miss.
+    #[inline(always)]
+    pub(super) fn rouse(&mut self) {
+        if self.is_armed {
+            self.is_armed = false;
+            self.0.sleep.iter().for_each(|sleep| sleep.signal.raise());
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn run_callbacks(&mut self) -> usize {
+        let mut count = 0;
+        self.engine.settle(true);
+        while let Some(callback) = self.engine.state.work.next_callback() {
+            callback();
+            count += 1;
+        }
+        count
+    }
+
+    /// No handler runs within another, since nesting would go as deep as the queue is long.
+    #[inline(never)]
+    fn run_handlers(&mut self) -> usize {
+        if std::mem::replace(&mut self.is_in_handler, true) {
+            return 0;
+        }
+        let mut count = 0;
+        while let Some(notice) = self.engine.state.notices.pop_front() {
+            match notice {
+                Notice::Message(arrival) => self.on_message(arrival),
+                Notice::EndpointFailed(key) => self.on_failure(key),
+                Notice::Petition => self.on_petition(),
+            }
+            count += 1;
+        }
+        self.is_in_handler = false;
+        count + self.run_callbacks()
+    }
+}
+
+impl Worker {
+    /// Makes progress until an operation is complete, and frees its request.
+    pub(super) fn wait_for(&self, started: StatusPtr) -> i8 {
+        let Some(request) = started.request() else { return started.code() };
+        let mut spin = Spin::default();
+        loop {
+            match ucp_request_check_status(request) {
+                UCS_INPROGRESS if ucp_worker_progress(self) == 0 => drop(spin.idle()),
+                UCS_INPROGRESS => spin = Spin::default(),
+                status => {
+                    ucp_request_free(request);
+                    return status;
+                }
+            }
+        }
+    }
+
+    fn sleep(&self) -> Result<&Sleep> {
+        let missing = || error!(InvalidParam, "the context was made without UCP_FEATURE_WAKEUP");
+        self.sleep.as_ref().ok_or_else(missing)
+    }
+
+    fn arm(&self) -> Result<bool> {
+        self.sleep()?;
+        let mut worker = self.enter();
+        let is_armed = worker.engine.arm()?;
+        // A lone thread arms again after whatever else it does.
+        worker.is_armed |= is_armed && self.is_shared;
+        Ok(is_armed)
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_worker_progress(worker: &Worker) -> c_uint {
+    let mut worker = worker.enter();
+    let mut count = worker.engine.progress();
+    if worker.engine.is_unsettled() {
+        count += worker.run_callbacks();
+    }
+    if !worker.engine.state.notices.is_empty() {
+        count += worker.run_handlers();
+    }
+    if count > 0 {
+        // This thread may have taken the event that another is waiting for.
+        worker.rouse();
+    }
+    count as c_uint
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_worker_get_efd(worker: &Worker, fd: Out<c_int>) -> i8 {
+    status_of("ucp_worker_get_efd", || {
+        fd.write(worker.sleep()?.fd.as_raw_fd());
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_worker_arm(worker: &Worker) -> i8 {
+    match worker.arm() {
+        Ok(true) => UCS_OK,
+        Ok(false) => Status::Busy.code(),
+        Err(error) => report("ucp_worker_arm", &error),
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_worker_wait(worker: &Worker) -> i8 {
+    status_of("ucp_worker_wait", || {
+        if worker.arm()? {
+            ucs::sys::wait_readable(&worker.sleep()?.fd, Duration::MAX)?;
+        }
+        Ok(())
+    })
+}
+
+/// It may return at any time, and the caller looks at the memory again.
+#[unsafe(no_mangle)]
+extern "C" fn ucp_worker_wait_mem(_worker: &Worker, _address: Opaque) {}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_worker_signal(worker: &Worker) -> i8 {
+    status_of("ucp_worker_signal", || worker.sleep().map(|sleep| sleep.signal.raise()))
+}
