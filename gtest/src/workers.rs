@@ -1,7 +1,8 @@
 //! Two connected ucp workers in one thread.
 
 use ucp::{
-    Context, Endpoint, RecvBuffer, RecvError, RecvRequest, SendBuffer, SendRequest, TagInfo, Worker,
+    Context, Endpoint, MapOptions, Mapping, ReadRequest, RecvBuffer, RecvError, RecvRequest,
+    RemoteKey, Request, SendBuffer, SendRequest, TagInfo, Worker,
 };
 
 use crate::{config, until};
@@ -35,6 +36,12 @@ impl Pair {
         let sender = context.worker().unwrap();
         let endpoint = sender.connect(other.as_ref().unwrap_or(&sender).address()).unwrap();
         Self { endpoint, sender, other, context }
+    }
+
+    /// Connects a worker to itself.
+    pub fn of_one(sender: Worker) -> Self {
+        let endpoint = sender.connect(sender.address()).unwrap();
+        Self { endpoint, context: sender.context().clone(), sender, other: None }
     }
 
     /// The receiving worker.
@@ -78,6 +85,45 @@ impl Pair {
     ) -> (Result<TagInfo, RecvError>, B) {
         self.until("a receive", || receive.is_complete());
         receive.wait()
+    }
+
+    /// Finishes a flush, a close or an atomic.
+    #[track_caller]
+    pub fn done<T>(&self, request: Request<T>) -> ucp::Result<T> {
+        self.until("a request", || request.is_complete());
+        request.wait()
+    }
+
+    /// Finishes a get, a stream receive or the receive of an active message.
+    #[track_caller]
+    pub fn read<B: RecvBuffer>(&self, request: ReadRequest<B>) -> (ucp::Result<usize>, B) {
+        self.until("a read", || request.is_complete());
+        request.wait()
+    }
+
+    /// Waits until the endpoint is connected and flushed.
+    #[track_caller]
+    pub fn flush(&self) -> ucp::Result<()> {
+        self.done(self.endpoint.flush())
+    }
+
+    /// The other half of the endpoint's pair. A worker's endpoint to itself is both.
+    pub fn back(&self) -> Endpoint {
+        let connect = |other: &Worker| other.connect(self.sender.address()).unwrap();
+        self.other.as_ref().map_or_else(|| self.endpoint.clone(), connect)
+    }
+
+    /// A mapping of the receiver's, allocated or on the heap, and the sender's key to it.
+    pub fn map(&self, allocated: bool, len: usize, options: MapOptions) -> (Mapping, RemoteKey) {
+        let context = self.receiver().context();
+        let mapping = if allocated {
+            context.map(len, options)
+        } else {
+            context.map_owned(vec![0; len], options)
+        };
+        let mapping = mapping.unwrap();
+        let key = self.endpoint.unpack_key(&mapping.pack_key()).unwrap();
+        (mapping, key)
     }
 
     /// Waits until a message with `tag` can be probed.

@@ -146,3 +146,15 @@ fn one_message_of_five_gibibytes() {
     drop(bytes);
     send(&context.worker().unwrap(), "TLS=sm", memory);
 }
+
+#[test]
+#[ignore = "needs an adapter; contrib/test-rdma runs it"]
+fn messages_of_every_protocol_come_back_from_an_rdma_echo() {
+    messages_of_every_protocol_come_back_from_an_echo(&gtest::rdma_settings(""));
+}
+
+#[test]
+#[ignore = "needs an adapter; contrib/test-rdma runs it"]
+fn a_completed_rdma_receive_releases_its_sender_with_no_more_progress() {
+    a_completed_receive_releases_its_sender_with_no_more_progress(&gtest::rdma_settings(""));
+}

@@ -184,6 +184,8 @@ gtest::for_each_variant! {
         tcp_eager_zcopy: "TLS=tcp RNDV_THRESH=inf ZCOPY_THRESH=0",
         tcp_stream_copied: "TLS=tcp RNDV_THRESH=0 ZCOPY_THRESH=inf TCP_GATHER=n",
         all: "TLS=all",
+        #[ignore = "needs an adapter; contrib/test-rdma runs it"]
+        rdma: &gtest::rdma_settings(""),
     ]
     [
         every_size_arrives_whether_expected_or_not,

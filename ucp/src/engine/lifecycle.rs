@@ -64,14 +64,21 @@ impl Engine {
         }
         // A piece that finishes now finds its whole gone, and no piece is left to outlive one.
         let waiting: Vec<_> = names.iter().filter_map(|&name| state.stop_waiting(name)).collect();
+        // A receive that says that it was canceled has taken no message.
+        let loss = match error.status() {
+            Status::Canceled => error.clone().with_status(Status::ConnectionReset),
+            _ => error.clone(),
+        };
         let mut has_lost_work = link.order.has_unflushed();
         for request in link.take_all().chain(waiting) {
             if matches!(request.step, Step::Acknowledge) {
                 // It has its message. Only the sender misses the news.
                 state.work.finish(request);
-            } else {
-                has_lost_work |= request.endpoint.is_some();
+            } else if request.endpoint.is_some() {
+                has_lost_work = true;
                 state.work.fail(request, error.clone());
+            } else {
+                state.work.fail(request, loss.clone());
             }
         }
         for mut close in std::mem::take(&mut link.closers) {
@@ -80,7 +87,7 @@ impl Engine {
             }
             state.work.finish(close);
         }
-        self.state.lose_arrivals(key, &mut link, &error);
+        self.state.lose_arrivals(key, &mut link, &loss);
 
         for &endpoint in &link.senders {
             if let Some(endpoint) = self.state.endpoints.get_mut(endpoint) {

@@ -31,7 +31,7 @@ pub(crate) use timer::{Timer, Timers};
 use ucs::config::Value;
 use ucs::slab::Key;
 use ucs::time::Pacer;
-use ucs::{Result, error};
+use ucs::{Result, error, log};
 use uct::{Interface, InterfaceParams};
 pub use wakeup::Signal;
 use wakeup::Wakeup;
@@ -80,10 +80,19 @@ impl Engine {
         let mut params = InterfaceParams::default();
         params.wakeup = options.wakeup;
         let (mut interfaces, mut ports, mut entries) = (Vec::new(), Vec::new(), Vec::new());
+        let mut skipped = Vec::new();
         for (resource, domain) in context.resources() {
-            let interface = resource.open(&params)?;
-            let (device, lane) = (interface.device(), interface.capabilities());
             let attributes = &context.domains()[*domain].attributes;
+            let interface = match resource.open(&params) {
+                Ok(interface) => interface,
+                // An adapter's queues are the first thing to outgrow `ulimit -l`.
+                Err(why) if attributes.local_keys => {
+                    skipped.push(why);
+                    continue;
+                }
+                Err(why) => return Err(why),
+            };
+            let (device, lane) = (interface.device(), interface.capabilities());
             ports.push(Port {
                 domain: *domain,
                 carries_messages: carries_messages(lane),
@@ -98,16 +107,20 @@ impl Engine {
             interfaces.push(interface);
         }
         if !ports.iter().any(|port| port.carries_messages) {
+            if let Some(why) = skipped.pop() {
+                return Err(why);
+            }
             let transports = context.config().uct.transports.to_text();
             return Err(error!(
                 NoDevice,
                 "UCX_TLS={transports} leaves no transport that carries messages"
             ));
         }
+        skipped.iter().for_each(|why| log!(Warn, "a worker does without a device: {why}"));
         let (host, worker) = (ucs::sys::host_id(), ucs::sys::random());
         let card = Card { identity: Identity { host, context: context.id(), worker }, entries };
         Ok(Self {
-            state: State::new(context, Work::new(!options.terse)),
+            state: State::new(context, &interfaces, Work::new(!options.terse)),
             wakeup: options.wakeup.then(|| Wakeup::new(&interfaces)).transpose()?,
             interfaces,
             ports,

@@ -121,7 +121,7 @@ impl State {
             }
             Event::Accepted { endpoint } => drop(self.link_for(interface, endpoint)),
             Event::Closed { endpoint, error } => {
-                let error = error.context(&self.context.resources()[interface].0.device);
+                let error = error.context(&self.devices[interface]);
                 let link = self.link_of(interface, endpoint)?;
                 self.work.schedule(Task::Fail(link, error));
             }

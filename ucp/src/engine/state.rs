@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 use ucs::slab::{Key, Slab};
-use uct::Endpoint;
+use uct::{Device, Endpoint, Interface};
 
 use super::{Active, Endpoints, Line, Link, Task, Violation, Work};
 use crate::Context;
@@ -53,11 +53,12 @@ pub(crate) struct State {
     pub(crate) lookup: Lookup,
     /// The link of each transport endpoint, by interface and by the endpoint's index.
     routes: Vec<Vec<Option<Key>>>,
+    pub(super) devices: Vec<Device>,
     pub(crate) context: Context,
 }
 
 impl State {
-    pub(super) fn new(context: &Context, work: Work) -> Self {
+    pub(super) fn new(context: &Context, interfaces: &[Interface], work: Work) -> Self {
         Self {
             links: Slab::default(),
             tags: Tags::default(),
@@ -69,7 +70,8 @@ impl State {
             waiting: Slab::default(),
             endpoints: Endpoints::default(),
             lookup: Lookup::default(),
-            routes: vec![Vec::new(); context.resources().len()],
+            routes: vec![Vec::new(); interfaces.len()],
+            devices: interfaces.iter().map(|interface| interface.device().clone()).collect(),
             context: context.clone(),
         }
     }

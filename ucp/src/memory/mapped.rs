@@ -8,7 +8,7 @@ use rustc_hash::FxBuildHasher;
 use ucs::{Result, error, log};
 use uct::{Access, DeviceAllocation, IoVec, Region, RegisterParams};
 
-use super::{Device, MapOptions, Pages, Window, WindowKey};
+use super::{Device, Domain, MapOptions, Pages, Window, WindowKey};
 use crate::{Addressing, AtomicMode, Context, KeyMode};
 
 /// The high word of a key that follows from an adapter's symmetric key.
@@ -100,8 +100,13 @@ impl Mapped {
             (params.symmetric, params.on_demand) = (options.symmetric, options.on_demand);
             params.exportable = options.exportable;
         }
-        let domains = context.domains().iter().enumerate();
-        for (index, domain) in domains.filter(|(_, d)| d.opens_memory() && is_registrable) {
+        // Any other domain's key would differ from peer to peer.
+        let has_symmetric = |domain: &Domain| domain.attributes.symmetric_keys;
+        let is_symmetric = params.symmetric && context.domains().iter().any(has_symmetric);
+        let is_wanted = |domain: &Domain| {
+            is_registrable && domain.opens_memory() && (domain.is_adapter() || !is_symmetric)
+        };
+        for (index, domain) in context.domains().iter().enumerate().filter(|(_, d)| is_wanted(d)) {
             // SAFETY: the pages outlive the regions, and the caller vouches for other memory.
             match context.making_room(|| unsafe { domain.inner.register(memory, params) }) {
                 Ok(region) => mapped.regions.push((index, region)),

@@ -10,6 +10,7 @@ use std::sync::Arc;
 
 use ucs::slab::Key;
 use ucs::{Error, Result, Status};
+use uct::Started;
 
 use super::{MAX_QUERIES, refusal};
 use crate::data::Datatype;
@@ -163,11 +164,15 @@ impl Engine {
         // Makes our own stores to mapped memory visible. Pairs with the peer's acquiring loads.
         fence(Ordering::SeqCst);
         match only {
-            Some(key) => self
-                .state
-                .endpoints
-                .get(key)
-                .is_some_and(|e| e.link().is_some() && !e.needs_flush()),
+            Some(key) => {
+                let endpoint = self.state.endpoints.get(key).filter(|e| !e.needs_flush());
+                let link = endpoint.and_then(|endpoint| self.state.links.get(endpoint.link()?));
+                // An adapter may still be sending what was complete at once.
+                link.is_some_and(|link| {
+                    link.direct_owner.is_some()
+                        || self.interfaces[link.interface].flush(link.endpoint) == Ok(Started::Done)
+                })
+            }
             None => {
                 self.state.endpoints.sift_busy();
                 self.state.endpoints.busy.is_empty()

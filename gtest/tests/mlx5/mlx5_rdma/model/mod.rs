@@ -3,5 +3,6 @@
 mod capabilities;
 mod faults;
 mod queues;
+mod ucp;
 
 const CHUNK: u64 = 16 << 10;

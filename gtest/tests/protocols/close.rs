@@ -1,0 +1,107 @@
+//! Closing, gracefully and by force, and the handler of an endpoint that fails.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+
+use gtest::workers::{EXACT, Pair};
+use gtest::{DEADLINE, assert_same, payload};
+use ucp::{MapOptions, RecvError, Status};
+
+use crate::{LONG, status};
+
+fn a_graceful_close_waits_for_what_was_started(settings: &str) {
+    let pair = Pair::new(settings);
+    let (mapping, key) = pair.map(false, LONG, MapOptions::default());
+    let send = pair.endpoint.tag_send(1, payload(1, LONG));
+    drop(pair.endpoint.put(&key, key.start(), payload(2, LONG)));
+    let close = pair.endpoint.clone().close();
+    pair.arrived(1);
+    assert!(!close.is_complete());
+    let receive = pair.receiver().tag_recv(1, EXACT, Vec::with_capacity(LONG));
+    assert_eq!((pair.done(close), send.is_complete()), (Ok(()), true));
+    let mut bytes = vec![0; LONG];
+    mapping.read(0, &mut bytes).unwrap();
+    assert_same(&bytes, &payload(2, LONG));
+    assert_same(&pair.received(receive).1, &payload(1, LONG));
+    assert_eq!(status(pair.endpoint.tag_send(1, "late").wait().0), Some(Status::NotConnected));
+}
+
+fn a_forced_close_cancels_at_once_and_takes_its_buffers_back(settings: &str) {
+    let pair = Pair::new(settings);
+    pair.sent(pair.endpoint.tag_send(1, "complete")).0.unwrap();
+    let (send, read) =
+        (pair.endpoint.tag_send(2, payload(2, LONG)), pair.endpoint.stream_recv([0; 1]));
+    pair.arrived(2);
+    pair.endpoint.clone().abort();
+    assert!(send.is_complete() && read.is_complete());
+    let (result, mut bytes) = send.wait();
+    bytes.fill(0);
+    assert_eq!([status(result), status(read.wait().0)], [Some(Status::Canceled); 2]);
+    assert_eq!(&pair.received(pair.receiver().tag_recv(1, EXACT, [0; 8])).1, b"complete");
+    let (result, _) = pair.received(pair.receiver().tag_recv(2, EXACT, Vec::with_capacity(LONG)));
+    assert!(matches!(result, Err(RecvError::Failed(_))), "{result:?}");
+}
+
+fn closing_what_is_flushed_needs_nothing_of_the_peer(settings: &str) {
+    let pair = Pair::new(&format!("{settings} CLOSE_TIMEOUT=inf"));
+    let (_mapping, key) = pair.map(false, 8, MapOptions::default());
+    drop(pair.endpoint.put(&key, key.start(), [1; 8]));
+    pair.flush().unwrap();
+    pair.read(pair.endpoint.get(&key, key.start(), 8, [0; 8])).0.unwrap();
+    let close = pair.endpoint.clone().close();
+    assert!(close.wait_for(DEADLINE));
+    assert_eq!(close.wait(), Ok(()));
+}
+
+fn a_close_gives_up_on_a_peer_that_takes_nothing(settings: &str) {
+    let pair = Pair::new(&format!("{settings} CLOSE_TIMEOUT=40ms"));
+    pair.flush().unwrap();
+    let send = pair.endpoint.tag_send(1, payload(1, LONG));
+    let close = pair.endpoint.clone().close();
+    assert!(close.wait_for(DEADLINE) && send.is_complete());
+    let error = close.wait().unwrap_err();
+    assert!(
+        error.status() == Status::TimedOut && error.to_string().contains("UCX_CLOSE_TIMEOUT"),
+        "{error}"
+    );
+    assert_eq!(send.wait().0, Err(error));
+}
+
+fn a_peer_that_goes_runs_the_handler_once_and_fails_only_what_was_lost(settings: &str) {
+    for is_lost in [true, false] {
+        let mut pair = Pair::new(settings);
+        let errors = Rc::new(RefCell::new(Vec::new()));
+        let (seen, endpoint) = (errors.clone(), pair.endpoint.clone());
+        pair.endpoint.on_error(move |error| seen.borrow_mut().push((error, endpoint.close())));
+        pair.flush().unwrap();
+        let send = is_lost.then(|| pair.endpoint.tag_send(1, payload(1, LONG)));
+        drop(pair.take_receiver());
+        pair.until("the handler", || !errors.borrow().is_empty());
+        let [(error, close)] = errors.take().try_into().unwrap();
+        assert_eq!(pair.done(close).is_err(), is_lost);
+        assert_eq!(pair.done(pair.sender.flush()).is_err(), is_lost);
+        assert_eq!(pair.done(pair.sender.flush()), Ok(()));
+        assert_eq!(pair.flush(), Err(error.clone()));
+        assert!(send.is_none_or(|send| send.wait().0 == Err(error)));
+    }
+}
+
+fn a_silent_peer_fails_only_with_the_optional_timeout(settings: &str) {
+    let pair = Pair::new(&format!("{settings} PEER_TIMEOUT=1s"));
+    // It fails during this too, if the machine is slow enough.
+    let _ = pair.flush();
+    gtest::until("the failure", || pair.sender.progress() == 0 && pair.endpoint.error().is_some());
+    let error = pair.endpoint.error().unwrap();
+    assert!(
+        error.status() == Status::EndpointTimeout && error.to_string().contains("UCX_PEER_TIMEOUT"),
+        "{error}"
+    );
+}
+
+on_every_transport!("CLOSE_TIMEOUT=inf" [a_graceful_close_waits_for_what_was_started, a_forced_close_cancels_at_once_and_takes_its_buffers_back]);
+between_workers!("" [
+    closing_what_is_flushed_needs_nothing_of_the_peer,
+    a_close_gives_up_on_a_peer_that_takes_nothing,
+    a_peer_that_goes_runs_the_handler_once_and_fails_only_what_was_lost,
+    a_silent_peer_fails_only_with_the_optional_timeout,
+]);
