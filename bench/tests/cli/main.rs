@@ -100,23 +100,6 @@ fn check_verified_run(words: &str) {
 }
 
 #[test]
-fn every_tag_test_passes_verified_on_every_transport() {
-    for peer in ["--pair UCX_TLS=sm", "--pair UCX_TLS=tcp", "-l UCX_TLS=self", "-l UCX_TLS=tcp"] {
-        for test in ["tag_lat", "tag_bw", "tag_sync_lat", "tag_sync_bw"] {
-            for flags in [
-                "-s 0",
-                "-s 300001",
-                "-s 70001 --heap -U",
-                "-s 9,1k:3,40000 -D iov,iov -C",
-                "-s 7,8 -D iov -O 3",
-            ] {
-                check_verified_run(&format!("{peer} -t {test} {flags}"));
-            }
-        }
-    }
-}
-
-#[test]
 fn every_uct_test_passes_verified_on_every_transport_that_has_it() {
     for peer in [
         "--pair -x posix -d memory",

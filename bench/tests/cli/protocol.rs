@@ -55,6 +55,21 @@ fn every_test_passes_within_one_process() {
 }
 
 #[test]
+fn every_tag_test_passes_verified_on_every_transport() {
+    let variants = [
+        "-s 0",
+        "-s 300001",
+        "-s 70001 --heap -U",
+        "-s 9,1k:3,40000 -D iov,iov -C",
+        "-s 7,8 -D iov -O 3",
+    ];
+    for peer in ["--pair UCX_TLS=sm", "--pair UCX_TLS=tcp", "-l UCX_TLS=self", "-l UCX_TLS=tcp"] {
+        check(&format!("{peer} --verify -n 40"), &[TAGS], &variants);
+        check(&format!("{peer} -n 40"), &[TAGS], &variants);
+    }
+}
+
+#[test]
 #[ignore = "needs an adapter: run contrib/test-rdma"]
 fn every_test_passes_verified_over_rdma() {
     let words = format!("{} UCX_TLS=rc --pair --verify", adapter().0);
@@ -99,6 +114,8 @@ fn a_flag_that_cannot_apply_is_named() {
         ("tag_bw -T 0", "-T takes 1 to"),
         ("tag_bw -M many", "many"),
         ("tag_bw -m rocm", "rocm"),
+        ("tag_bw -m cuda UCX_TLS=sm", "cuda:0 memory cannot be used"),
+        ("ucp_get -m host,cuda-managed UCX_TLS=tcp", "memory cannot be used"),
         ("tag_bw -m host,host,host", "-m takes"),
         ("tag_bw -z -D iov", "-D contig"),
         ("tag_bw -y", "-y is for"),

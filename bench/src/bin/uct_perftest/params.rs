@@ -166,6 +166,7 @@ pub(crate) enum Layout {
 pub(crate) enum MemoryType {
     Host,
     Cuda,
+    CudaManaged,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
@@ -189,13 +190,9 @@ pub(crate) struct UcpParams {
 }
 
 impl UcpParams {
-    fn uses_device(&self) -> bool {
-        [self.send_memory, self.recv_memory] != [MemoryType::Host; 2]
-    }
-
     /// Whether the buffers are ranges of mappings.
     pub(crate) fn needs_mappings(&self) -> bool {
-        self.preregistered || self.uses_device()
+        self.preregistered || [self.send_memory, self.recv_memory] != [MemoryType::Host; 2]
     }
 }
 
@@ -288,9 +285,7 @@ impl Params {
             "its buffers are contiguous host memory with no handle (see -D, -m and -z)".into()
         } else if family == Family::UcpPut && receives_iov && !sends_iov {
             "the target of a put is contiguous (see -D)".into()
-        } else if family == Family::UcpAtomic && ucp.uses_device() {
-            "atomics need host memory (see -m)".into()
-        } else if self.heap && [ucp.send_memory, ucp.recv_memory] == [MemoryType::Cuda; 2] {
+        } else if self.heap && ![ucp.send_memory, ucp.recv_memory].contains(&MemoryType::Host) {
             "--heap is host memory, and -m asks for none".into()
         } else {
             return None;

@@ -2,8 +2,8 @@
 
 use std::rc::Rc;
 
-use ucp::{Iov, MapOptions, MappedRange, Mapping, Memory, RecvBuffer, SendBuffer};
-use ucs::{Result, error};
+use ucp::{Iov, MapOptions, MappedRange, Mapping, Memory, MemoryKind, RecvBuffer, SendBuffer};
+use ucs::Result;
 
 use super::session::Session;
 use crate::params::MemoryType;
@@ -15,7 +15,7 @@ const RECEIVE_BYTES: usize = 256 << 10;
 /// The most buffers of one side. Each may take a descriptor.
 pub(super) const MOST_BUFFERS: usize = 64;
 /// A mapping gives no reference to its bytes, so they are copied in pieces of this size.
-const PIECE: usize = 16 << 10;
+const PIECE: usize = 64 << 10;
 
 pub(super) type Heap = Box<[u8]>;
 
@@ -140,8 +140,10 @@ impl<T: Bytes> Buffer for Iov<T> {
 /// A mapping of `len` zeroed bytes that peers may do everything to.
 pub(super) fn map(session: &Session<'_>, len: usize, memory: MemoryType) -> Result<Mapping> {
     let (context, options) = (session.worker.context(), MapOptions::default());
+    let on_device = |kind| context.map(len, options.memory(kind)).map_err(|why| why.context("-m"));
     match memory {
-        MemoryType::Cuda => Err(error!(Unsupported, "-m cuda: ucp cannot map device memory")),
+        MemoryType::Cuda => on_device(MemoryKind::Cuda(0)),
+        MemoryType::CudaManaged => on_device(MemoryKind::CudaManaged(0)),
         MemoryType::Host if session.params.heap => {
             let mut bytes = heap_buffer(len, 0)?;
             bytes.fill(0);
