@@ -45,6 +45,10 @@ impl Inbox {
         self.chunks.iter().map(|chunk| chunk.bytes.len() - chunk.taken).sum()
     }
 
+    pub(crate) fn has_ended(&self) -> bool {
+        self.ended.is_some()
+    }
+
     pub(crate) fn withdraw(&mut self, request: NonNull<Request>) -> Option<Active> {
         self.receives.remove(request)
     }
@@ -81,12 +85,12 @@ fn is_satisfied(receive: &Operation) -> bool {
 impl State {
     /// The endpoint whose stream the peer of `link` calls `pair`, unless the user has closed it.
     fn stream_of(&mut self, link: Key, pair: u64) -> Result<Option<Key>, Violation> {
-        let link = self.link(link)?;
-        let (inlet_of, peer) = (link.inlet_of, link.peer_worker());
-        let peer = peer.ok_or(Violation("is part of a stream from nobody"))?;
-        let is_it = |key: &Key| self.endpoints.get(*key).is_some_and(|e| e.pair == pair);
-        let key =
-            inlet_of.filter(is_it).or_else(|| self.endpoints.pairs.get(&(peer, pair)).copied());
+        let peer =
+            self.link(link)?.peer_worker().ok_or(Violation("is part of a stream from nobody"))?;
+        let inlet_of = self.links.get(link).map_or(&[][..], |link| &link.inlet_of).iter();
+        let mut known =
+            inlet_of.filter(|&&key| self.endpoints.get(key).is_some_and(|e| e.pair == pair));
+        let key = known.next().or_else(|| self.endpoints.pairs.get(&(peer, pair))).copied();
         Ok(key.filter(|key| self.endpoints.get(*key).is_some_and(|e| !e.closing)))
     }
 

@@ -83,7 +83,35 @@ fn a_panic_in_unpacking_fails_that_receive_alone(settings: &str) {
     }
 }
 
-on_every_transport!("" [a_failure_to_pack_fails_that_message_alone, a_panic_in_unpacking_fails_that_receive_alone]);
+fn a_receive_may_truncate_in_the_middle_of_an_element(settings: &str) {
+    let pair = Pair::new(settings);
+    let send = pair.endpoint.tag_send(1, elements(payload(1, LONG)));
+    let (result, bytes) = pair.received(pair.receiver().tag_recv(1, EXACT, [0; 1000]));
+    assert!(matches!(result, Err(RecvError::Truncated(info)) if info.len == LONG), "{result:?}");
+    assert_eq!((&bytes[..], pair.sent(send).0), (&payload(1, 1000)[..], Ok(())));
+}
+
+#[test]
+fn a_datatype_that_uses_the_worker_fails_its_request() {
+    struct Meddler(ucp::Endpoint);
+
+    impl Pack for Meddler {
+        fn packed_len(&self) -> usize {
+            1
+        }
+
+        fn pack(&mut self, _: usize, _: &mut [u8]) -> ucp::Result<usize> {
+            self.0.stream_send("x").wait().0.map(|()| 1)
+        }
+    }
+
+    let pair = Pair::new("TLS=sm");
+    let send = pair.endpoint.tag_send(1, Generic(Meddler(pair.endpoint.clone())));
+    assert_eq!(status(pair.sent(send).0), Some(Status::Io));
+    still_works(&pair);
+}
+
+on_every_transport!("" [a_receive_may_truncate_in_the_middle_of_an_element, a_failure_to_pack_fails_that_message_alone, a_panic_in_unpacking_fails_that_receive_alone]);
 
 #[test]
 fn a_failure_to_pack_abandons_an_eager_message_in_parts() {

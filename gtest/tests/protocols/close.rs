@@ -98,7 +98,22 @@ fn a_silent_peer_fails_only_with_the_optional_timeout(settings: &str) {
     );
 }
 
-on_every_transport!("CLOSE_TIMEOUT=inf" [a_graceful_close_waits_for_what_was_started, a_forced_close_cancels_at_once_and_takes_its_buffers_back]);
+fn a_close_reports_a_refused_put_and_a_clean_one_leaves_nothing_to_flush(settings: &str) {
+    let pair = Pair::new(&format!("{settings} RMA_SCHEME=am"));
+    let (_back, (mapping, key)) = (pair.back(), pair.map(false, 8, MapOptions::default()));
+    pair.sent(pair.endpoint.stream_send("bytes")).0.unwrap();
+    assert_eq!(
+        (pair.done(pair.endpoint.clone().close()), pair.done(pair.sender.flush())),
+        (Ok(()), Ok(()))
+    );
+
+    let second = pair.sender.connect(pair.receiver().address()).unwrap();
+    drop(mapping);
+    drop(second.put(&key, key.start(), [1; 8]));
+    assert_eq!(status(pair.done(second.close())), Some(Status::InvalidAddress));
+}
+
+on_every_transport!("CLOSE_TIMEOUT=inf" [a_close_reports_a_refused_put_and_a_clean_one_leaves_nothing_to_flush, a_graceful_close_waits_for_what_was_started, a_forced_close_cancels_at_once_and_takes_its_buffers_back]);
 between_workers!("" [
     closing_what_is_flushed_needs_nothing_of_the_peer,
     a_close_gives_up_on_a_peer_that_takes_nothing,

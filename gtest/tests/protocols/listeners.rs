@@ -129,3 +129,13 @@ fn foreign_bytes_and_silence_do_not_keep_a_client_from_a_sleeping_server() {
     assert_eq!(request.take().unwrap().data(), b"real");
     assert_eq!(client.join().unwrap(), Status::Rejected);
 }
+
+#[test]
+fn a_client_may_share_the_connection_that_its_server_has_made_to_it() {
+    let (client, server) = (worker("TLS=tcp"), worker("TLS=tcp"));
+    let earlier = server.connect(client.address()).unwrap();
+    let _send = earlier.tag_send(7, "");
+    until(&[&client, &server], || client.tag_probe(7, EXACT).is_some());
+    converse(&client, &server, &server);
+    assert_eq!(earlier.error(), None);
+}

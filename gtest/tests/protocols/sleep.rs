@@ -56,6 +56,9 @@ fn two_sleepers_never_miss_each_other(settings: &str) {
             sleep_until(&worker, || send.is_complete() && receive.is_complete());
             assert_same(&receive.wait().1, &payload(round, len));
         }
+        // Neither goes before the other is done.
+        tell.send((address, Vec::new())).unwrap();
+        hear.recv_timeout(DEADLINE).unwrap();
     };
     std::thread::scope(|scope| {
         scope.spawn(move || play((to_first, from_first)));

@@ -66,5 +66,15 @@ fn a_stream_ends_after_its_last_byte(settings: &str) {
     }
 }
 
+fn a_stream_that_was_closed_before_we_had_our_half_is_at_its_end(settings: &str) {
+    let mut pair = Pair::new(settings);
+    pair.flush().unwrap();
+    let second = pair.sender.connect(pair.receiver().address()).unwrap();
+    drop(std::mem::replace(&mut pair.endpoint, second));
+    drop(pair.endpoint.tag_send(1, ""));
+    pair.arrived(1);
+    assert_eq!(status(pair.read(pair.back().stream_recv([0])).0), Some(Status::ConnectionReset));
+}
+
 on_every_transport!("" [a_stream_has_no_boundaries, a_canceled_stream_receive_takes_nothing]);
-between_workers!("" [the_nth_endpoints_are_paired_whenever_they_are_made, a_stream_ends_after_its_last_byte]);
+between_workers!("" [a_stream_that_was_closed_before_we_had_our_half_is_at_its_end, the_nth_endpoints_are_paired_whenever_they_are_made, a_stream_ends_after_its_last_byte]);

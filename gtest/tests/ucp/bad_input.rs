@@ -79,7 +79,7 @@ fn a_malformed_message_fails_its_link_with_the_cause() {
         (|_| vec![(Eager::ID, vec![0; 7])], "shorter than its header"),
         (|_| vec![raw(EagerMore { offset: 0 }, &[0])], "out of sequence"),
         (|_| vec![raw(EagerFirst { tag: 5, len: 3 }, &[0; 4])], "past the length"),
-        (|_| vec![raw(EagerFirst { tag: 5, len: 1 << 40 }, &[0]); 2], "out of sequence"),
+        (|_| vec![raw(EagerFirst { tag: 5, len: 1 << 20 }, &[0]); 2], "out of sequence"),
         (|_| vec![raw(EagerFirst { tag: 5, len: u64::MAX }, &[0])], "beyond its credit"),
         (|_| vec![raw(Announce { tag: 5, sender: 1, len: 1 }, &[1, 2, 3])], "offer"),
         (|_| vec![raw(Ack { sender: 1 << 40 }, &[])], "does not exist"),

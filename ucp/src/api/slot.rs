@@ -173,8 +173,10 @@ impl<B> Handle<B> {
 
     /// Cancels the request if it is a receive that has taken nothing, and says whether it was.
     pub(super) fn cancel(&self) -> bool {
+        // The engine is busy only if a generic datatype has used the worker, and is unwinding.
+        let Ok(mut engine) = self.worker.engine.try_borrow_mut() else { return false };
         // SAFETY: the request is this worker's, and lives as long as its handle.
-        unsafe { self.worker.engine.borrow_mut().cancel_receive(request_of(self.slot)) }
+        unsafe { engine.cancel_receive(request_of(self.slot)) }
     }
 
     pub(super) fn cancel_send(&self) {

@@ -5,6 +5,8 @@ use std::ptr::NonNull;
 
 use ucs::Status;
 
+const MAX_ELEMENT: usize = 64 << 10;
+
 /// The functions of a generic datatype. The engine is in mid-call when it runs them, so they do
 /// not unwind and do not use the worker. Each is given this table, which may head a longer one.
 #[repr(C)]
@@ -41,13 +43,26 @@ impl Generic {
     }
 
     /// Fills as much of `out` as the function will, which may keep an element whole.
-    pub(super) fn pack(self, offset: usize, out: &mut [u8]) -> Result<usize, Status> {
+    /// `left` bytes remain from `offset` on.
+    pub(super) fn pack(self, offset: usize, left: usize, out: &mut [u8]) -> Result<usize, Status> {
+        let filled = self.fill(offset, out)?;
+        if filled > 0 {
+            return Ok(filled);
+        }
+        // A receive that truncates may ask for only the start of an element.
+        let mut whole = vec![0; left.min(out.len() + MAX_ELEMENT)];
+        let len = self.fill(offset, &mut whole)?.min(out.len());
+        out[..len].copy_from_slice(&whole[..len]);
+        if len > 0 { Ok(len) } else { Err(Status::InvalidParam) }
+    }
+
+    fn fill(self, offset: usize, out: &mut [u8]) -> Result<usize, Status> {
         let mut filled = 0;
         while filled < out.len() {
             // SAFETY: promised to `new`.
             match unsafe { (self.ops.as_ref().pack)(self, offset + filled, &mut out[filled..]) }? {
-                0 if filled > 0 => break,
-                len if len == 0 || len > out.len() - filled => return Err(Status::InvalidParam),
+                0 => break,
+                len if len > out.len() - filled => return Err(Status::InvalidParam),
                 len => filled += len,
             }
         }

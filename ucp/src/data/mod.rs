@@ -215,7 +215,7 @@ impl Datatype {
         match self.layout {
             _ if out.is_empty() => {}
             Layout::Imported(_) => return Err(Status::Unsupported),
-            Layout::Generic(generic) => return generic.pack(offset, out),
+            Layout::Generic(generic) => return generic.pack(offset, self.len - offset, out),
             Layout::Staged(ref staged) => staged.read(offset, out)?,
             Layout::Window { window, address } => {
                 let (address, len) = (address + offset as u64, out.len());

@@ -48,6 +48,8 @@ impl Engine {
         if self.state.endpoints.get(key).is_some_and(|endpoint| endpoint.needs_flush()) {
             let step = Step::Flush { messages: true };
             let flush = self.state.work.spawn(step, Datatype::EMPTY, Sequel::Settled(link));
+            // The close waits until it has heard how that flush went.
+            self.state.links.get_mut(link).into_iter().for_each(|link| link.questions += 1);
             self.state.queue(link, Line::Rma, flush);
         }
         match self.state.links.get_mut(link) {
@@ -130,7 +132,11 @@ impl Engine {
         if let Way::Linked(link_key) = way
             && let Some(link) = state.links.get_mut(link_key)
         {
+            if link.is_quiet() && !link.order.has_unflushed() {
+                endpoint.flushed = endpoint.submitted;
+            }
             link.senders.retain(|sender| *sender != key);
+            link.has_lost_sender = true;
             link.reply.take_if(|reply| *reply == key);
             link.refresh();
             if !is_reply {

@@ -3,7 +3,7 @@
 //! Our n-th endpoint to a worker is paired with its n-th to us. They share a stream, and each is
 //! where replies to the other's active messages go. A client and its server share a random number.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::ops::{Deref, DerefMut};
 
 use ucs::slab::{Key, Slab};
@@ -13,6 +13,9 @@ use uct::Ticket;
 use super::{Active, Engine, Line, Notice, Queue, State, Step, Task};
 use crate::stream::Inbox;
 use crate::wireup::{Handshake, Race};
+
+/// The most pairs that are remembered after the peer has closed its half and before we have ours.
+const MAX_FORSAKEN: usize = 1024;
 
 /// Set in the number of a pair that a listener made. When one of them closes, the other fails.
 pub(crate) const TIED: u64 = 1 << 63;
@@ -103,6 +106,8 @@ pub(crate) struct Endpoints {
     pub(crate) made: HashMap<u128, u64>,
     /// Those that may have something to flush.
     pub(crate) busy: Vec<Key>,
+    /// Unused halves whose peer has closed its own, oldest first.
+    forsaken: VecDeque<Key>,
 }
 
 impl Deref for Endpoints {
@@ -155,8 +160,22 @@ impl Endpoints {
 impl State {
     /// Forgets an endpoint if nothing can refer to it any more.
     pub(crate) fn tidy_endpoint(&mut self, key: Key) {
+        self.tidy(key, false);
+    }
+
+    fn tidy(&mut self, key: Key, is_overdue: bool) {
         let Some(endpoint) = self.endpoints.get(key) else { return };
         let is_idle = match endpoint.way {
+            Way::Unused if endpoint.inbox.has_ended() && !is_overdue => {
+                // The user may yet make this half, and is then to find its stream at an end.
+                self.endpoints.forsaken.push_back(key);
+                let is_full = self.endpoints.forsaken.len() > MAX_FORSAKEN;
+                if let Some(oldest) = is_full.then(|| self.endpoints.forsaken.pop_front()).flatten()
+                {
+                    self.tidy(oldest, true);
+                }
+                return;
+            }
             Way::Unused => endpoint.inbox.is_empty(),
             Way::Ended(_) => true,
             _ => false,

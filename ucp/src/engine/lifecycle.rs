@@ -97,7 +97,7 @@ impl Engine {
             self.state.endpoints.list_as_busy(endpoint);
             self.end_endpoint(endpoint, error.clone());
         }
-        if let Some(endpoint) = link.inlet_of {
+        for &endpoint in &link.inlet_of {
             self.state.end_inlet(endpoint, error.clone());
         }
         if let Some(owner) = link.owner {

@@ -110,9 +110,11 @@ pub(crate) struct Link {
     /// The link that it is a side link of, or the endpoint that is trying it.
     pub(crate) owner: Option<Key>,
     pub(crate) racer: Option<Key>,
-    /// The endpoints that send on it, and the one whose peer sends on it.
+    /// The endpoints that send on it, and those whose peers send on it.
     pub(crate) senders: SmallVec<[Key; 2]>,
-    pub(crate) inlet_of: Option<Key>,
+    pub(crate) inlet_of: SmallVec<[Key; 2]>,
+    /// An endpoint that sent on it has ended, and its handles must not find the fast paths open.
+    pub(crate) has_lost_sender: bool,
     /// The endpoint for replies, where the user has none of their own.
     pub(crate) reply: Option<Key>,
     /// The closes that wait for its work to be done.
@@ -158,7 +160,8 @@ impl Link {
             owner: None,
             racer: None,
             senders: SmallVec::new(),
-            inlet_of: None,
+            inlet_of: SmallVec::new(),
+            has_lost_sender: false,
             reply: None,
             closers: Queue::default(),
             holders: 0,
@@ -221,7 +224,7 @@ impl Link {
     /// Recomputes what the fast paths look at.
     #[inline]
     pub(crate) fn refresh(&mut self) {
-        let lanes = self.lanes.as_deref().filter(|_| !self.senders.is_empty());
+        let lanes = self.lanes.as_deref().filter(|_| !self.has_lost_sender);
         let messages = Line::Replies.bit() | Line::Sends.bit() | Line::Streams.bit();
         let open = self.filled & messages == 0 && self.controls.is_empty() && !self.blocked;
         self.inline_limit = lanes.filter(|_| open).map_or(0, |lanes| lanes.table.inline_limit);

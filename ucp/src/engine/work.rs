@@ -29,7 +29,7 @@ pub(crate) enum Sequel {
     Greeted(Key),
     /// One of the questions of this link's peer has been answered.
     Served(Key),
-    /// A flush of this link has ended, whose failure no request of the user's would hear of.
+    /// The flush with which a close on this link began has ended.
     Settled(Key),
     /// The flush that holds this link's operations back has ended.
     Barrier {

@@ -86,6 +86,14 @@ impl State {
         Some(arrival)
     }
 
+    /// Frees what had come of an eager message that is lost.
+    pub(super) fn drop_payload(&mut self, key: Key) {
+        let Some(arrival) = self.arrivals.get_mut(key) else { return };
+        let (link, len) = (arrival.link, arrival.info.len);
+        (arrival.bytes, arrival.cost) = (Vec::new(), arrival.cost - len);
+        self.refund(link, len);
+    }
+
     /// Settles the messages of a link that has ended.
     pub(crate) fn lose_arrivals(&mut self, ended: Key, link: &mut Link, error: &Error) {
         self.close_account(&link.account);

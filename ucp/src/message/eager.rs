@@ -175,7 +175,7 @@ impl State {
                 self.work.schedule(Task::Deliver(key, receive))
             }
             _ if arrival.am.is_some() => drop(self.remove_arrival(key)),
-            _ => {}
+            _ => self.drop_payload(key),
         }
     }
 }

@@ -25,6 +25,9 @@ const SHARE: usize = 8;
 /// Less is not worth a round trip.
 const MIN_WINDOW: usize = 16 << 10;
 
+/// The longest eager message, header included, by which a peer can overdraw its credit.
+pub(super) const MAX_EAGER: usize = 256 << 20;
+
 /// What a sender may do next.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Allowance {
@@ -140,7 +143,7 @@ impl State {
     #[inline]
     pub(crate) fn charge(&mut self, link: Key, len: usize) -> Result<usize, Violation> {
         let (account, cost) = (&mut self.link(link)?.account, len.saturating_add(OVERHEAD));
-        if account.held > account.allowed.max(MINIMUM) || cost > 1 << 46 {
+        if account.held > account.allowed.max(MINIMUM) || len > MAX_EAGER {
             return Err(Violation("goes beyond its credit"));
         }
         account.held += cost;

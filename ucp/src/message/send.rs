@@ -5,6 +5,7 @@ use ucs::{Status, error};
 use uct::Access;
 
 use super::Allowance;
+use super::flow::MAX_EAGER;
 use crate::data::Shape;
 use crate::engine::{Engine, Kind, Operation, Outlet, Sent, Step, Urge};
 use crate::protocol::{Delivery, Protocol, Source};
@@ -65,8 +66,14 @@ impl Engine {
             send.doom(error!(ExceedsLimit, "a header to this peer has at most {limit} bytes"));
             return Ok(Sent::All);
         }
+        let is_too_long = send.len > MAX_EAGER - usize::from(u16::MAX);
         let delivery = match (kind, outlet.allowance()) {
             (_, Err(sent)) => return Ok(sent),
+            (Kind::Am(Urge::Eager), _) if is_too_long => {
+                send.doom(error!(ExceedsLimit, "an eager message has less than {MAX_EAGER} bytes"));
+                return Ok(Sent::All);
+            }
+            _ if is_too_long => Delivery::Announced,
             (Kind::Am(Urge::Eager), _) => return send_eager(&mut outlet, kind, send),
             (Kind::Am(Urge::Rendezvous), _) | (_, Ok(Allowance::Header)) => Delivery::Announced,
             (Kind::TagSync, _) => Delivery::Synchronous,

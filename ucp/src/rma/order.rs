@@ -228,15 +228,24 @@ impl State {
         self.work.finish(flush);
     }
 
-    /// Keeps the failure of one of our own flushes for the user's next flush or close.
+    /// The flush of a close has ended.
     pub(crate) fn on_settled(&mut self, key: Key, result: Result<()>) {
+        self.keep_fault(key, result);
+        if let Some(link) = self.links.get_mut(key) {
+            link.questions -= 1;
+            self.work.schedule(Task::Transmit(key));
+        }
+    }
+
+    /// Keeps the failure of one of our own flushes for the user's next flush or close.
+    fn keep_fault(&mut self, key: Key, result: Result<()>) {
         if let (Some(link), Err(fault)) = (self.links.get_mut(key), result) {
             link.order.fault.get_or_insert(fault);
         }
     }
 
     pub(crate) fn on_barrier(&mut self, key: Key, is_fence: bool, result: Result<()>) {
-        self.on_settled(key, result);
+        self.keep_fault(key, result);
         if let Some(link) = self.links.get_mut(key) {
             link.order.held = false;
             link.order.fences_passed += u64::from(is_fence);

@@ -17,6 +17,9 @@ use crate::wire::{Frame, Goodbye, Hello, Open};
 /// The longest worker address that is taken from a peer.
 pub(super) const MAX_ADDRESS: usize = 64 << 10;
 
+/// A link carries the pair of the side that made it, and that of the other if it was shared.
+const MAX_PAIRS: usize = 2;
+
 impl Engine {
     /// Connects a path, and returns its link, which the caller now holds.
     pub(super) fn dial(&mut self, path: &Path, card: &Rc<Card>, rail: bool) -> Result<Key> {
@@ -98,7 +101,7 @@ impl State {
 
     pub(crate) fn on_open(&mut self, key: Key, Open { pair }: Open) -> Result<(), Violation> {
         let link = self.link(key)?;
-        let peer = link.peer_worker().filter(|_| link.inlet_of.is_none());
+        let peer = link.peer_worker().filter(|_| link.inlet_of.len() < MAX_PAIRS);
         let peer = peer.ok_or(Violation("opens an endpoint out of turn"))?;
         let was_made =
             pair & TIED != 0 || self.endpoints.made.get(&peer).is_some_and(|&made| pair < made);
@@ -117,7 +120,7 @@ impl State {
                 return Err(Violation("opens an endpoint twice"));
             }
             endpoint.inlet = Some(key);
-            self.link(key)?.inlet_of = Some(endpoint_key);
+            self.link(key)?.inlet_of.push(endpoint_key);
             self.work.schedule(Task::Connect(endpoint_key));
         }
         Ok(())
@@ -128,14 +131,13 @@ impl State {
         key: Key,
         Goodbye { pair }: Goodbye,
     ) -> Result<(), Violation> {
-        let link = self.link(key)?;
-        let (inlet_of, peer) = (link.inlet_of.take(), link.peer_worker());
-        let tied = peer
-            .filter(|_| pair & TIED != 0)
-            .and_then(|peer| self.endpoints.pairs.get(&(peer, pair)));
-        let unopened =
-            tied.copied().filter(|&key| self.endpoints.get(key).is_some_and(|e| e.inlet.is_none()));
-        if let Some(endpoint) = inlet_of.or(unopened) {
+        let peer = self.link(key)?.peer_worker();
+        let endpoint = peer.and_then(|peer| self.endpoints.pairs.get(&(peer, pair))).copied();
+        let is_ours = |endpoint: &Key| {
+            self.endpoints.get(*endpoint).is_some_and(|e| e.inlet.is_none_or(|inlet| inlet == key))
+        };
+        if let Some(endpoint) = endpoint.filter(is_ours) {
+            self.link(key)?.inlet_of.retain(|other| *other != endpoint);
             self.end_inlet(endpoint, error!(ConnectionReset, "the peer has closed its endpoint"));
         }
         Ok(())

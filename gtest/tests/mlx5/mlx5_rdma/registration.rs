@@ -132,6 +132,10 @@ fn a_damaged_or_outlived_export_is_refused() {
 #[test]
 #[ignore = "needs an mlx5 adapter: run contrib/test-mlx5"]
 fn a_revoked_key_never_names_a_later_region() {
+    // A function of its own, whose indexes other tests do not shuffle.
+    if super::control::is_on_model() {
+        super::control::begin("vhca=31");
+    }
     let (mut rig, mut arena) = (Rig::new(&settings("")), Arena::new(0, 4096));
     let (mut revoked, mut first) = (HashSet::new(), None);
     // The tags go round several times.
@@ -176,9 +180,11 @@ fn threads_are_bound_on_request() {
         let more = format!("IB_REG_MT_BIND={binding} IB_REG_MT_THREADS=3");
         let (domain, arena) = (open_domain(&settings(&more)).unwrap(), Arena::new(0, 4 * CHUNK));
         assert_eq!(arena.register(&*domain, Access::all()).unwrap().chunks(), 4);
-        let threads = cpus_of_registering_threads();
-        let bound = threads.iter().filter(|cpus| cpus.parse::<u32>().is_ok());
-        assert!(bound.count() >= 3, "{threads:?}");
+        // A listing of threads can skip some while others exit.
+        gtest::until("three threads with one CPU each", || {
+            cpus_of_registering_threads().iter().filter(|cpus| cpus.parse::<u32>().is_ok()).count()
+                >= 3
+        });
     }
 }
 

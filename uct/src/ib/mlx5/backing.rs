@@ -13,7 +13,7 @@ use crate::ib::verbs::MemoryRegion;
 use crate::{IoVec, RegisterParams};
 
 /// How often a piece is registered anew because the kernel gave it a key that was revoked lately.
-const REPEATS: usize = 3;
+const REPEATS: usize = 64;
 
 /// A range of memory, registered in the pieces that its shape names.
 pub(super) struct Backing {
@@ -61,8 +61,14 @@ impl Backing {
             loop {
                 // SAFETY: the piece lies inside the range that the caller vouches for.
                 let piece = unsafe { shared.adapter.register(memory, params, flags) }?;
-                if rejected.len() == REPEATS || !shared.issuer.is_revoked(piece.rkey()) {
+                if !shared.issuer.is_revoked(piece.rkey()) {
                     return Ok(piece);
+                }
+                if rejected.len() == REPEATS {
+                    return Err(error!(
+                        ExceedsLimit,
+                        "the kernel keeps giving out keys that were revoked lately"
+                    ));
                 }
                 rejected.push(piece);
             }

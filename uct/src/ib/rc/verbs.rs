@@ -216,6 +216,9 @@ unsafe impl Queues for VerbsQueues {
         let completions = self.spec.receives.poll(&mut *self.completions);
         for completion in completions {
             let outcome = match completion.status {
+                IBV_WC_SUCCESS if completion.opcode == IBV_WC_RECV_RDMA_WITH_IMM => {
+                    Err(error!(Io, "the peer sent a write in place of a message"))
+                }
                 IBV_WC_SUCCESS if completion.wc_flags & IBV_WC_WITH_IMM != 0 => Ok(Arrival {
                     len: completion.byte_len,
                     immediate: u32::from_be(completion.imm_data),

@@ -219,6 +219,9 @@ impl<Q: Queues> Rc<Q> {
     fn join(&mut self, key: Key, datagram: &Datagram, state: State, answer: u8) -> Result<()> {
         let connection = self.connections.get_mut(key).ok_or(Status::NotConnected)?;
         let (port, config, theirs) = (&self.wireup.port, &self.adapter.config, datagram.offer);
+        if datagram.source == 0 || theirs.queue_pair >> 24 != 0 {
+            return Err(error!(Io, "the peer offered a connection that cannot exist"));
+        }
         (connection.remote, connection.theirs) = (datagram.source, theirs);
         let link = Link {
             path: port.path_to(&connection.peer.port),

@@ -39,6 +39,9 @@ c_constants! {
         IBV_WC_GENERAL_ERR = 21,
     }
     u32 {
+        IBV_WC_RECV_RDMA_WITH_IMM = 129,
+    }
+    u32 {
         IBV_WC_GRH = 1,
         IBV_WC_WITH_IMM = 1 << 1,
     }
