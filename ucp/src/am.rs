@@ -17,10 +17,15 @@ use crate::engine::{Active, Engine, Kind, Notice, Sequel, State, Step, Urge, Vio
 use crate::message::{Pending, Target};
 use crate::wire::{Am, AmAnnounce, AmWord, Eager, EagerMore, Frame, Header, Offer};
 
+/// With its frame, this much fits a cache line.
+const SHORT_PAYLOAD: usize = 32;
+
 /// Which ids have a handler, and the messages that wait for one.
 #[derive(Default)]
 pub(crate) struct Handlers {
     ids: FxHashSet<u16>,
+    #[cfg(feature = "capi")]
+    pub(crate) glances: crate::capi::Glances,
     unhandled: HashMap<u16, VecDeque<Key>>,
 }
 
@@ -61,6 +66,17 @@ impl State {
     }
 
     #[inline]
+    pub(crate) fn record_whole_am(
+        &mut self,
+        from: (Key, u64),
+        word: u64,
+        (header, payload): (&[u8], &[u8]),
+    ) -> Result<Key, Violation> {
+        let info = TagInfo { tag: word, len: payload.len() };
+        self.record_am(from, info, (header, payload, info.len), Pending::Nothing)
+    }
+
+    #[inline]
     pub(crate) fn on_am(
         &mut self,
         link: Key,
@@ -70,8 +86,12 @@ impl State {
         let ((header, first), info) =
             (split_header(word, bytes)?, TagInfo { tag: word, len: len as usize });
         if first.len() == info.len {
-            let key =
-                self.record_am((link, pair), info, (header, first, info.len), Pending::Nothing)?;
+            #[cfg(feature = "capi")]
+            if let Some(glance) = self.handlers.glances.store((link, pair), word, bytes) {
+                self.notices.push_back(Notice::Glance(glance));
+                return Ok(());
+            }
+            let key = self.record_whole_am((link, pair), word, (header, first))?;
             self.notices.push_back(Notice::Message(key));
             return Ok(());
         }
@@ -127,6 +147,16 @@ impl Engine {
         }
         let word = AmWord { id, header_len: header.len().try_into().ok()?, reply }.to_bits();
         let interface = &mut self.interfaces[link.interface];
+        if header.is_empty() && payload.len() <= SHORT_PAYLOAD {
+            // A transport's quickest call takes the first word, and one slice with the rest.
+            let mut frame = [0; Am::SIZE + SHORT_PAYLOAD];
+            let mut rest = &mut frame[..Am::SIZE + len];
+            Am { word, pair, len: len as u64 }.put(&mut rest);
+            ucs::copy::slice(payload, rest);
+            let started =
+                interface.am_short(link.endpoint, Am::ID, word, &frame[u64::SIZE..Am::SIZE + len]);
+            return started.ok().inspect(|_| link.credit.spend(len));
+        }
         let started = interface.am_bcopy(link.endpoint, Am::ID, Am::SIZE + len, |mut frame| {
             Am { word, pair, len: payload.len() as u64 }.put(&mut frame);
             let (front, rest) = frame.split_at_mut(header.len());

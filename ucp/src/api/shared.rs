@@ -112,7 +112,7 @@ impl Shared {
                         handler(error);
                     }
                 }
-                Some(Notice::Petition) => {}
+                Some(_) => {}
             }
             count += 1;
         }

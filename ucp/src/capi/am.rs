@@ -6,15 +6,18 @@ use std::ptr;
 use rustc_hash::FxHashMap;
 use ucs::slab::Key;
 use ucs::{Result, Status, error, log};
+use uct::IoVec;
 
 use super::abi::*;
 use super::args::{Bytes, StatusPtr, required, status_of};
 use super::buffer::Direction;
 use super::endpoint::Endpoint;
+use super::glance::{ALIGNMENT, Glance};
 use super::request::Length;
 use super::worker::{Entered, Worker};
 use crate::am::Incoming;
-use crate::engine::Urge;
+use crate::engine::{Urge, Violation};
+use crate::wire::AmWord;
 
 #[derive(Clone, Copy)]
 enum Handler {
@@ -90,39 +93,80 @@ impl Entered<'_> {
         known
     }
 
+    /// Calls the handler of a message, with these attributes, and returns what that does.
     #[inline(always)]
-    pub(super) fn on_message(&mut self, arrival: Key) {
-        let Some(mut message) = self.engine.am_take(arrival) else { return };
-        let (id, len, is_here) = (message.word.id, message.len, message.payload.is_some());
-        // It lasts for the whole call, even if the handler receives the message.
-        let header = std::mem::take(&mut message.header);
-        let mut param = ucp_am_recv_param_t {
-            recv_attr: if is_here {
-                UCP_AM_RECV_ATTR_FLAG_DATA
-            } else {
-                UCP_AM_RECV_ATTR_FLAG_RNDV
-            },
-            reply_ep: ptr::null(),
-        };
-        if message.word.reply {
+    fn show(
+        &mut self,
+        (word, link, pair): (AmWord, Key, u64),
+        recv_attr: u64,
+        header: *const u8,
+        payload: IoVec,
+    ) -> i8 {
+        let mut param = ucp_am_recv_param_t { recv_attr, reply_ep: ptr::null() };
+        if word.reply {
             param.recv_attr |= UCP_AM_RECV_ATTR_FIELD_REPLY_EP;
-            param.reply_ep = self.reply_endpoint(message.link, message.pair);
+            param.reply_ep = self.reply_endpoint(link, pair);
         }
-        let held = self.hold(message);
-        let data = self.inbound.current.insert(held).data;
-        let status = match self.inbound.handlers[usize::from(id)] {
+        match self.inbound.handlers[usize::from(word.id)] {
             Some(Handler::Current(handler, arg)) => {
-                let start = if header.is_empty() { ptr::null() } else { header.as_ptr() };
-                handler(arg, start, header.len(), data, len, &param)
+                let header = if word.header_len == 0 { ptr::null() } else { header };
+                handler(arg, header, word.header_len.into(), payload.base, payload.len, &param)
             }
-            Some(Handler::Old(handler, arg)) if is_here => {
-                handler(arg, data, len, param.reply_ep, UCP_CB_PARAM_FLAG_DATA)
+            Some(Handler::Old(handler, arg)) if recv_attr != UCP_AM_RECV_ATTR_FLAG_RNDV => {
+                let flags = if recv_attr == 0 { 0 } else { UCP_CB_PARAM_FLAG_DATA };
+                handler(arg, payload.base, payload.len, param.reply_ep, flags)
             }
             _ => {
-                log!(Error, "the handler of id {id} takes no rendezvous, so a message was dropped");
+                log!(
+                    Error,
+                    "the handler of id {} takes no rendezvous, so a message was dropped",
+                    word.id
+                );
                 UCS_OK
             }
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn on_glance(&mut self, glance: Glance) {
+        let (word, glances) =
+            (AmWord::from_bits(glance.word), &mut self.engine.state.handlers.glances);
+        let mut payload = glances.bytes(glance);
+        let header = payload.split_off(word.header_len.into());
+        if !glances.allows(word.id) {
+            return self.on_stale_glance(glance, [header, payload]);
+        }
+        if self.show((word, glance.link, glance.pair), 0, header.base, payload) == UCS_INPROGRESS {
+            log!(Error, "the handler of id {} kept data that was not flagged for that", word.id);
+        }
+    }
+
+    /// An earlier callback has changed the handler, so the message goes the long way after all.
+    #[cold]
+    fn on_stale_glance(&mut self, Glance { link, pair, word, .. }: Glance, parts: [IoVec; 2]) {
+        // SAFETY: they are the bytes of the message, and are not cleared meanwhile.
+        let [header, payload] =
+            parts.map(|part| unsafe { std::slice::from_raw_parts(part.base, part.len) });
+        match self.engine.state.record_whole_am((link, pair), word, (header, payload)) {
+            Ok(arrival) => self.on_message(arrival),
+            Err(Violation(why)) => log!(Warn, "dropped an active message that {why}"),
+        }
+    }
+
+    #[inline(never)]
+    pub(super) fn on_message(&mut self, arrival: Key) {
+        let Some(mut message) = self.engine.am_take(arrival) else { return };
+        let (origin, len) = ((message.word, message.link, message.pair), message.len);
+        let attribute = if message.payload.is_some() {
+            UCP_AM_RECV_ATTR_FLAG_DATA
+        } else {
+            UCP_AM_RECV_ATTR_FLAG_RNDV
         };
+        // It lasts for the whole call, even if the handler receives the message.
+        let header = std::mem::take(&mut message.header);
+        let held = self.hold(message);
+        let data = self.inbound.current.insert(held).data;
+        let status = self.show(origin, attribute, header.as_ptr(), IoVec { base: data, len });
         self.engine.state.work.spares.give(header);
         match self.inbound.current.take() {
             Some(held) if status == UCS_INPROGRESS => drop(self.inbound.kept.insert(data, held)),
@@ -131,7 +175,11 @@ impl Entered<'_> {
         }
     }
 
-    fn set_handler(&mut self, id: u16, handler: Option<Handler>) {
+    fn set_handler(&mut self, id: u16, handler: Option<Handler>, flags: u32) {
+        let takes_glances = handler.is_some()
+            && flags & UCP_AM_FLAG_PERSISTENT_DATA == 0
+            && self.inbound.alignment <= ALIGNMENT;
+        self.engine.state.handlers.glances.allow(id, takes_glances);
         let (handlers, index) = (&mut self.inbound.handlers, usize::from(id));
         handlers.resize(handlers.len().max(index + 1), None);
         handlers[index] = handler;
@@ -145,7 +193,7 @@ fn bad_id(id: c_uint) -> ucs::Error {
     error!(InvalidParam, "the id of an active message is at most 65535, and not {id}")
 }
 
-/// Every payload is whole and may be kept, whichever flags are given.
+/// Every payload is whole, whichever flags are given.
 #[unsafe(no_mangle)]
 extern "C" fn ucp_worker_set_am_recv_handler(
     worker: &Worker,
@@ -156,7 +204,11 @@ extern "C" fn ucp_worker_set_am_recv_handler(
         let callback = required(params.cb().get(), "UCP_AM_HANDLER_PARAM_FIELD_CB")?;
         let arg = params.arg().get().unwrap_or_default();
         let handler = callback.map(|callback| Handler::Current(callback, arg));
-        worker.enter().set_handler(id.try_into().map_err(|_| bad_id(id))?, handler);
+        worker.enter().set_handler(
+            id.try_into().map_err(|_| bad_id(id))?,
+            handler,
+            params.flags().get().unwrap_or(0),
+        );
         Ok(())
     })
 }
@@ -167,9 +219,9 @@ extern "C" fn ucp_worker_set_am_handler(
     id: u16,
     callback: Option<OldAmCallback>,
     arg: Opaque,
-    _flags: u32,
+    flags: u32,
 ) -> i8 {
-    worker.enter().set_handler(id, callback.map(|callback| Handler::Old(callback, arg)));
+    worker.enter().set_handler(id, callback.map(|callback| Handler::Old(callback, arg)), flags);
     UCS_OK
 }
 

@@ -135,6 +135,8 @@ impl Endpoint {
         let mut worker = self.worker.enter();
         if param.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) {
             self.link.set(worker.engine.link_of_endpoint(self.key));
+            self.link.get().inspect(|&link| worker.engine.state.renew_credit(link));
+            worker.settle();
             return Status::NoResource.into();
         }
         match buffer() {

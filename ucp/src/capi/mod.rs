@@ -15,6 +15,7 @@ mod config;
 mod context;
 mod datatype;
 mod endpoint;
+mod glance;
 mod listener;
 mod memory;
 mod progress;
@@ -26,3 +27,4 @@ mod tag;
 mod worker;
 
 pub use abi::layout_probe;
+pub(crate) use glance::{Glance, Glances};

@@ -85,12 +85,14 @@ impl Entered<'_> {
         while let Some(notice) = self.engine.state.notices.pop_front() {
             match notice {
                 Notice::Message(arrival) => self.on_message(arrival),
+                Notice::Glance(glance) => self.on_glance(glance),
                 Notice::EndpointFailed(key) => self.on_failure(key),
                 Notice::Petition => self.on_petition(),
             }
             count += 1;
         }
         self.is_in_handler = false;
+        self.engine.state.handlers.glances.clear();
         count + self.run_callbacks()
     }
 }

@@ -172,7 +172,7 @@ impl Engine {
                 unfinished |= 1 << (index % 64);
             }
         }
-        if unfinished != 0 || self.state.work.pending {
+        if unfinished != 0 || self.state.work.pending && self.state.work.has_tasks() {
             count += self.poll(unfinished);
         }
         self.pacer.note_work(count);
@@ -206,7 +206,7 @@ impl Engine {
     /// who caused it may not make progress soon.
     #[inline(always)]
     pub(crate) fn settle(&mut self, push: bool) {
-        if self.state.work.pending {
+        if self.state.work.pending && self.state.work.has_tasks() {
             self.run_tasks(push);
         }
     }

@@ -59,6 +59,8 @@ impl State {
     fn on_other_message(&mut self, interface: usize, endpoint: Endpoint, id: u8, data: &[u8]) {
         let link = self.link_for(interface, endpoint);
         let handled = match Frame::parse(id, data) {
+            // Second only to tagged messages, and so it is spared the long function.
+            Some((Frame::Am(header), payload)) => self.on_am(link, header, payload),
             Some((frame, payload)) => self.on_frame(link, frame, payload),
             None if data.is_empty() => Ok(()),
             None => Err(Violation("is of no known kind, or shorter than its header")),

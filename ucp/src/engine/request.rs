@@ -291,10 +291,10 @@ impl Active {
         unsafe { &self.0.as_ref().then }
     }
 
-    /// Whether finishing it successfully takes only [`publish`](Self::publish).
+    /// Whether it has not failed, and holds nothing to let go of.
     #[inline(always)]
     pub(super) fn is_plain(&self) -> bool {
-        !self.holds && self.cause.is_none() && matches!(self.then().get(), Then::Nothing)
+        !self.holds && self.cause.is_none()
     }
 
     #[inline(always)]

@@ -34,6 +34,8 @@ pub(crate) struct Waiting {
 pub(crate) enum Notice {
     /// This arrival is an active message.
     Message(Key),
+    #[cfg(feature = "capi")]
+    Glance(crate::capi::Glance),
     EndpointFailed(Key),
     /// A listener has another connection request.
     Petition,

@@ -124,10 +124,16 @@ impl Work {
     /// Finishes a request that has done its work: a receive is truncated if its buffer was short.
     #[inline(always)]
     pub(crate) fn finish(&mut self, request: Active) {
-        if request.len <= request.data.len() && request.is_plain() {
-            request.publish(OK, None);
-        } else {
-            self.finish_carefully(request);
+        if request.len > request.data.len() || !request.is_plain() {
+            return self.finish_carefully(request);
+        }
+        match request.then().get() {
+            Then::Nothing => request.publish(OK, None),
+            Then::Call(_) => {
+                self.pending = true;
+                request.publish(OK, Some(&mut self.callbacks));
+            }
+            Then::Continue(_) => self.finish_carefully(request),
         }
     }
 
@@ -167,13 +173,20 @@ impl Work {
     }
 
     #[inline(always)]
+    pub(super) fn has_tasks(&self) -> bool {
+        !self.tasks.is_empty()
+    }
+
+    #[inline(always)]
     pub(crate) fn has_callbacks(&self) -> bool {
         !self.callbacks.is_empty()
     }
 
     /// The next callback, to be called once the engine is no longer borrowed.
+    #[inline]
     pub(crate) fn next_callback(&mut self) -> Option<impl FnOnce() + use<>> {
         let request = self.callbacks.pop()?;
+        self.pending = self.has_tasks() || self.has_callbacks();
         let Then::Call(Callback { function, argument }) = request.then().replace(Then::Nothing)
         else {
             unreachable!("only a request with a callback is queued for one")

@@ -139,6 +139,16 @@ impl Budget {
 }
 
 impl State {
+    /// Asks for more credit if that is due, for a front that never queues a send on the link.
+    #[cfg(feature = "capi")]
+    pub(crate) fn renew_credit(&mut self, key: Key) {
+        if let Some(Allowance::Ask(ask)) =
+            self.links.get_mut(key).map(|link| link.credit.allowance())
+        {
+            self.say(key, Frame::Ask(ask));
+        }
+    }
+
     /// Counts a message of `len` bytes that is being kept, and returns its cost.
     #[inline]
     pub(crate) fn charge(&mut self, link: Key, len: usize) -> Result<usize, Violation> {

@@ -49,6 +49,7 @@ constants! {
         UCP_MEM_MAP_PROT_LOCAL_WRITE = 1 << 1,
         UCP_MEM_MAP_PROT_REMOTE_READ = 1 << 8,
         UCP_MEM_MAP_PROT_REMOTE_WRITE = 1 << 9,
+        UCP_AM_FLAG_PERSISTENT_DATA = 1 << 1,
         UCP_AM_SEND_FLAG_REPLY = 1,
         UCP_AM_SEND_FLAG_EAGER = 1 << 1,
         UCP_AM_SEND_FLAG_RNDV = 1 << 2,
