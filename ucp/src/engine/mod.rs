@@ -163,11 +163,14 @@ impl Engine {
         }
         let mut unfinished = 0u64;
         for (index, interface) in self.interfaces.iter_mut().enumerate() {
-            let needs_polling = interface.skim(|endpoint, id, data| {
-                self.state.on_message(index, endpoint, id, data);
-                count += 1;
-                true
-            });
+            let needs_polling = interface.skim(
+                #[inline(always)]
+                |endpoint, id, data| {
+                    self.state.on_message(index, endpoint, id, data);
+                    count += 1;
+                    true
+                },
+            );
             if needs_polling {
                 unfinished |= 1 << (index % 64);
             }

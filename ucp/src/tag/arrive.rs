@@ -15,13 +15,13 @@ enum Match {
 }
 
 impl State {
-    /// Gives a whole message to the oldest receive, if that is an ordinary one and matches.
+    /// Gives a whole message to the oldest receive, if that matches and is ready for it.
     #[inline(always)]
     pub(crate) fn take_expected(&mut self, tag: u64, payload: &[u8]) -> bool {
         let is_ordinary = |posted: &Posted| matches!(posted, Posted::One(_));
         let Some(Posted::One(mut receive)) = self.tags.matcher.take_first_posted(tag, is_ordinary)
         else {
-            return false;
+            return self.place_expected(tag, payload);
         };
         (receive.tag, receive.len) = (tag, payload.len());
         receive.unpack(0, payload);

@@ -243,6 +243,13 @@ impl<R, M> Matcher<R, M> {
         None
     }
 
+    /// The oldest receive of all, if a message with `tag` matches it.
+    #[inline(always)]
+    pub fn first_posted(&self, tag: u64) -> Option<&R> {
+        let first = self.posted.queue.front().filter(|_| self.posted.indexed == 0)?;
+        first.matches(tag, EXACT).then_some(&first.value)
+    }
+
     /// What [`take_posted`](Self::take_posted) would remove.
     #[inline]
     pub fn peek_posted(&mut self, tag: u64) -> Option<&R> {

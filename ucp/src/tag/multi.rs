@@ -37,6 +37,26 @@ pub(super) struct Multi {
 }
 
 impl State {
+    /// Copies a whole message to the oldest receive, if that is a buffer that matches and will
+    /// stay posted.
+    #[inline]
+    pub(super) fn place_expected(&mut self, tag: u64, payload: &[u8]) -> bool {
+        let Some(&Posted::Many(key)) = self.tags.matcher.first_posted(tag) else { return false };
+        let Some(Multi { request: Some(whole), size, used, min_free, placed, .. }) =
+            self.tags.buffers.get_mut(key)
+        else {
+            return false;
+        };
+        let (offset, len) = (*used, payload.len());
+        let stays = len > 0 && (*size - offset).saturating_sub(len) >= (*min_free).max(1);
+        if !stays || whole.data.unpack(offset, payload).is_err() {
+            return false;
+        }
+        *used += len;
+        placed.push_back(Placed { info: TagInfo { tag, len }, offset, result: Ok(()) });
+        true
+    }
+
     /// Finds a message its offset in `buffer`, which retires if that leaves too little or if the
     /// message does not fit.
     #[inline]
