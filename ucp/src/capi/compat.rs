@@ -274,11 +274,15 @@ macro_rules! blocking_atomics {
                 ucp_atomic_post(ep, UCP_ATOMIC_POST_OP_ADD, value.into(), size, address, rkey)
             }
 
-            fn $fetch_add(ep: &Endpoint, value: $word, address: u64, rkey: Option<Rkey>, result: Bytes) -> i8 {
+            fn $fetch_add(
+                ep: &Endpoint, value: $word, address: u64, rkey: Option<Rkey>, result: Bytes,
+            ) -> i8 {
                 fetch(ep, (UCP_ATOMIC_OP_ADD, value), (rkey, address), result)
             }
 
-            fn $swap(ep: &Endpoint, value: $word, address: u64, rkey: Option<Rkey>, result: Bytes) -> i8 {
+            fn $swap(
+                ep: &Endpoint, value: $word, address: u64, rkey: Option<Rkey>, result: Bytes,
+            ) -> i8 {
                 fetch(ep, (UCP_ATOMIC_OP_SWAP, value), (rkey, address), result)
             }
 
