@@ -213,6 +213,13 @@ static void remote_memory_is_read_and_written(void) {
         OK(ucp_worker_fence(a.worker));
         CHECK(fetch(region, UCP_ATOMIC_FETCH_OP_FADD, 1, 0) == 0);
 
+        ucp_dt_iov_t halves[] = {{sent + 7, 93}, {sent + 100, LARGE - 100}};
+        ucp_dt_iov_t thirds[] = {{room, 1}, {room + 1, 50}, {room + 51, LARGE - 58}};
+        OK(finish(ucp_put_nbx(a.ep, halves, 2, address, region.rkey, TYPED(ucp_dt_make_iov()))));
+        OK(ucp_worker_fence(a.worker));
+        OK(finish(ucp_get_nbx(a.ep, thirds, 3, address, region.rkey, TYPED(ucp_dt_make_iov()))));
+        CHECK(has_pattern(room, LARGE - 7, 12));
+
         void *buffers[] = {"first", "second"};
         size_t lengths[] = {5, 6};
         uint64_t addresses[] = {address + 100, address + 8};

@@ -3,6 +3,7 @@
 use std::ffi::{CString, c_uint};
 use std::fmt::Write;
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 
 use ucs::{Status, error, log};
 
@@ -25,6 +26,8 @@ pub(super) struct Context {
     pub(super) client_area: ClientArea,
     /// The transport and the device of each resource.
     pub(super) names: Arc<[(CString, CString)]>,
+    /// How many of its memory handles the client has.
+    pub(super) mappings: Arc<AtomicUsize>,
     is_shared: bool,
     name: Name,
 }
@@ -80,6 +83,7 @@ extern "C" fn ucp_init_version(
             has_cuda: core.cuda().is_ok(),
             core,
             features,
+            mappings: Arc::default(),
             client_area,
         }));
         Ok(())

@@ -4,6 +4,7 @@ use std::ffi::c_int;
 use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use ucs::config::{Size, Value};
 use ucs::{Result, Status, error};
@@ -105,13 +106,20 @@ extern "C" fn ucp_mem_map(
 ) -> i8 {
     status_of("ucp_mem_map", || {
         memh.write(Box::new(map(context, params)?));
+        // Relaxed: it only chooses how long `ucp_worker_wait` sleeps.
+        context.mappings.fetch_add(1, Ordering::Relaxed);
         Ok(())
     })
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ucp_mem_unmap(_context: Opaque, memh: Option<Box<Memh>>) -> i8 {
-    status_of("ucp_mem_unmap", || required(memh, "the memh").map(drop))
+extern "C" fn ucp_mem_unmap(context: &Context, memh: Option<Box<Memh>>) -> i8 {
+    status_of("ucp_mem_unmap", || {
+        drop(required(memh, "the memh")?);
+        // Relaxed: as in `ucp_mem_map`.
+        context.mappings.fetch_sub(1, Ordering::Relaxed);
+        Ok(())
+    })
 }
 
 #[unsafe(no_mangle)]

@@ -2,6 +2,7 @@
 
 use std::ffi::{c_int, c_uint};
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use rustix::event::epoll::{self, EventData, EventFlags};
@@ -14,6 +15,11 @@ use super::request::{ucp_request_check_status, ucp_request_free};
 use super::worker::{Entered, Worker};
 use crate::Signal;
 use crate::engine::{Engine, Notice};
+
+const ONE_SIDED: u64 = UCP_FEATURE_RMA | UCP_FEATURE_AMO32 | UCP_FEATURE_AMO64;
+/// A peer's store to mapped memory, or an adapter's, raises no event. A client that may be waiting
+/// for one gets to look this often.
+const TARGET_NAP: Duration = Duration::from_millis(1);
 
 /// What a worker of a context with `UCP_FEATURE_WAKEUP` has. It is used without the lock.
 pub(super) struct Sleep {
@@ -167,7 +173,13 @@ extern "C" fn ucp_worker_arm(worker: &Worker) -> i8 {
 extern "C" fn ucp_worker_wait(worker: &Worker) -> i8 {
     status_of("ucp_worker_wait", || {
         if worker.arm()? {
-            ucs::sys::wait_readable(&worker.sleep()?.fd, Duration::MAX)?;
+            // Relaxed: see `ucp_mem_map`.
+            let is_target = worker.context.features & ONE_SIDED != 0
+                && worker.context.mappings.load(Ordering::Relaxed) > 0;
+            ucs::sys::wait_readable(
+                &worker.sleep()?.fd,
+                if is_target { TARGET_NAP } else { Duration::MAX },
+            )?;
         }
         Ok(())
     })

@@ -75,6 +75,9 @@ constants! {
         UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL = 1 << 18,
     }
     u64 {
+        UCP_FEATURE_RMA = 1 << 1,
+        UCP_FEATURE_AMO32 = 1 << 2,
+        UCP_FEATURE_AMO64 = 1 << 3,
         UCP_FEATURE_WAKEUP = 1 << 4,
         UCP_FEATURE_EXPORTED_MEMH = 1 << 7,
         UCP_MEMH_PACK_FLAG_EXPORT = 1,
