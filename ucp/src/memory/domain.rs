@@ -10,8 +10,8 @@ use uct::{
 
 use crate::{Config, Context};
 
-/// What finding a registration in the cache costs.
-const CACHE_HIT_NS: f64 = 300.0;
+/// What finding a registration in the cache costs: `cargo bench -p ucr-uct --bench cache_hit`.
+const CACHE_HIT_NS: f64 = 1500.0;
 
 pub(crate) struct Domain {
     pub(crate) inner: Arc<dyn MemoryDomain>,
