@@ -1,5 +1,6 @@
 //! What the tests share: seeds, deadlines, payloads, and peers to talk to.
 
+pub mod child;
 pub mod fabric;
 pub mod interfaces;
 pub mod process;

@@ -1,0 +1,3 @@
+//! What a job must survive, with real processes: see `gtest::child`.
+
+mod killed;
