@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
+use ucs::sys::{ProcessBound, inherited};
 use ucs::{Result, error, log};
 use uct::{Component, CudaDomain, Resource};
 
@@ -12,9 +13,10 @@ use crate::wireup::MAX_RAILS;
 use crate::{Config, Worker, WorkerBuilder};
 
 /// The transports and devices that are in use. Clones are handles to the same context, and can
-/// go to other threads.
+/// go to other threads. A child of `fork` may drop it, and all that came from it, but needs a
+/// context of its own to communicate.
 #[derive(Clone)]
-pub struct Context(Arc<Shared>);
+pub struct Context(Arc<ProcessBound<Shared>>);
 
 struct Shared {
     id: u64,
@@ -66,7 +68,7 @@ impl Context {
             absent.map_or_else(|| error!(Unsupported, "UCX_TLS leaves cuda out"), |(_, why)| why)
         });
         let (id, registry) = (ucs::sys::random() as u64, Registry::default());
-        Ok(Self(Arc::new(Shared { id, config, resources, domains, cuda, registry })))
+        Ok(Self(Arc::new(Shared { id, config, resources, domains, cuda, registry }.into())))
     }
 
     /// Makes a worker for the calling thread, with an interface on every device.
@@ -83,6 +85,16 @@ impl Context {
     #[inline]
     pub fn config(&self) -> &Config {
         &self.0.config
+    }
+
+    #[inline]
+    pub(crate) fn is_inherited(&self) -> bool {
+        self.0.is_inherited()
+    }
+
+    /// Fails in a child of the process that made it.
+    pub(crate) fn check_own(&self) -> Result<()> {
+        if self.is_inherited() { Err(inherited("the context")) } else { Ok(()) }
     }
 
     pub(crate) fn id(&self) -> u64 {

@@ -92,11 +92,27 @@ impl std::error::Error for Error {}
 pub trait OsContext<T> {
     /// Names the `action` that the call was for.
     fn doing(self, action: impl fmt::Display) -> Result<T>;
+
+    /// Likewise for `mmap`, whose errors stand for limits of their own.
+    fn mapping(self, action: impl fmt::Display) -> Result<T>;
 }
 
 impl<T, E: Into<io::Error>> OsContext<T> for Result<T, E> {
     fn doing(self, action: impl fmt::Display) -> Result<T> {
         self.map_err(|error| Error::os(action, error))
+    }
+
+    fn mapping(self, action: impl fmt::Display) -> Result<T> {
+        self.map_err(Into::into).map_err(|error: io::Error| match Errno::from_io_error(&error) {
+            // After `mlockall`, every mapping counts as locked.
+            Some(Errno::AGAIN) => {
+                crate::error!(ExceedsLimit, "{action}: too much is locked; see `ulimit -l`")
+            }
+            Some(Errno::NOMEM) => {
+                crate::error!(NoMemory, "{action}: {error}; see `ulimit -v` and vm.max_map_count")
+            }
+            _ => Error::os(action, error),
+        })
     }
 }
 

@@ -2,7 +2,6 @@
 //! to standard error, filtered by `UCX_LOG_LEVEL`.
 
 use std::fmt;
-use std::io::Write;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicU8, Ordering};
 
@@ -49,10 +48,9 @@ pub fn write(level: Level, target: &str, message: fmt::Arguments<'_>) {
         // Callers log in the middle of changing their state, which unwinding would leave half done.
         let _ = catch_unwind(AssertUnwindSafe(|| log::log!(target: target, level, "{message}")));
     } else if level as u8 <= LEVEL.load(Ordering::Relaxed) {
-        // One write, so that the lines of several ranks do not mix. There is nowhere to report
-        // its failure.
+        // One write, so that the lines of several ranks do not mix.
         let line = format!("ucr[{}] {level}: {message}\n", std::process::id());
-        let _ = std::io::stderr().write_all(line.as_bytes());
+        crate::sys::write_stderr(line.as_bytes());
     }
 }
 
@@ -60,8 +58,7 @@ pub fn write(level: Level, target: &str, message: fmt::Arguments<'_>) {
 pub fn print(report: fmt::Arguments<'_>) {
     let (pid, report) = (std::process::id(), report.to_string());
     let text: String = report.lines().map(|line| format!("ucr[{pid}] {line}\n")).collect();
-    // As in `write`.
-    let _ = std::io::stderr().write_all(text.as_bytes());
+    crate::sys::write_stderr(text.as_bytes());
 }
 
 /// Logs a formatted message at the named [`Level`](crate::log::Level).

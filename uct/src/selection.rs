@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
+use rustix::event::{EventfdFlags, eventfd};
 use ucs::config::{NameList, Value};
-use ucs::{Error, Result, error, log};
+use ucs::{Error, OsContext, Result, error, log};
 
 use crate::ib::RC_MLX5;
 use crate::{Component, Config, CudaDomain, Resource, Scope};
@@ -68,12 +69,24 @@ fn check_transport_names(list: &NameList, ours: &[&str]) -> Result<()> {
     }
 }
 
+/// Without a few descriptors, transports would pass for absent, and their loss go unexplained.
+fn check_descriptors() -> Result<()> {
+    const NEEDED: usize = 4;
+    let opened = (0..NEEDED).map(|_| eventfd(0, EventfdFlags::CLOEXEC));
+    match opened.collect::<Result<Vec<_>, _>>().doing("looking for transports") {
+        Err(error) if error.status() == ucs::Status::ExceedsLimit => Err(error),
+        _ => Ok(()),
+    }
+}
+
 /// Opens the domains of the `components` that `config` selects, and lists their devices.
 ///
-/// Fails if `UCX_TLS` holds an unknown name, or if the settings leave nothing to use.
+/// Fails if `UCX_TLS` holds an unknown name, if the settings leave nothing to use, or if
+/// descriptors have run out.
 pub fn discover(config: &Config, components: &[Box<dyn Component>]) -> Result<Discovery> {
     let ours: Vec<_> = components.iter().flat_map(|c| c.transports()).copied().collect();
     check_transport_names(&config.transports, &ours)?;
+    check_descriptors()?;
     let selected = |transport: &str| is_selected(config, transport);
 
     let mut found = Discovery::default();

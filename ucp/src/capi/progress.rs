@@ -130,7 +130,7 @@ impl Worker {
         let mut worker = self.enter();
         let is_armed = worker.engine.arm()?;
         // A lone thread arms again after whatever else it does.
-        worker.is_armed |= is_armed && self.is_shared;
+        worker.is_armed |= is_armed && self.is_shared.get();
         Ok(is_armed)
     }
 }

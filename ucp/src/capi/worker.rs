@@ -1,6 +1,6 @@
 //! Workers: their life, their lock and their addresses.
 
-use std::cell::UnsafeCell;
+use std::cell::{Cell, UnsafeCell};
 use std::fmt::Write;
 use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
@@ -9,6 +9,7 @@ use parking_lot::lock_api::RawReentrantMutex;
 use parking_lot::{RawMutex, RawThreadId};
 use rustc_hash::FxHashMap;
 use ucs::slab::Key;
+use ucs::sys::{ChildHook, Origin};
 use ucs::{Result, error};
 use uct::Scope;
 
@@ -29,8 +30,11 @@ const ADDRESS_ROOM: usize = 4096;
 
 /// A `ucp_worker_h`.
 pub(super) struct Worker {
-    /// Threads may call at the same time, and so it has to be locked.
-    pub(super) is_shared: bool,
+    /// Threads may call at the same time, and so it has to be locked. A child of `fork` finds it
+    /// set, which brings the child's first call to [`acquire`](Self::acquire).
+    pub(super) is_shared: Cell<bool>,
+    fork_hook: Option<ChildHook>,
+    origin: Origin,
     inner: UnsafeCell<Inner>,
     /// Recursive, because callbacks call back in.
     lock: RawReentrantMutex<RawMutex, RawThreadId>,
@@ -55,6 +59,20 @@ pub(super) struct Inner {
     pub(super) is_in_handler: bool,
 }
 
+impl Inner {
+    fn new(engine: Engine, context: &Context, am_alignment: usize) -> Result<Self> {
+        Ok(Self {
+            inbound: Inbound::new(am_alignment)?,
+            engine,
+            slots: Slots::new(context.client_area),
+            endpoints: FxHashMap::default(),
+            listeners: Vec::new(),
+            is_armed: false,
+            is_in_handler: false,
+        })
+    }
+}
+
 /// This thread's turn at a worker. The client's callbacks enter it again, so no reference that
 /// came from this is kept across a call to one.
 pub(super) struct Entered<'a>(pub(super) &'a Worker);
@@ -62,7 +80,7 @@ pub(super) struct Entered<'a>(pub(super) &'a Worker);
 impl Worker {
     #[inline(always)]
     pub(super) fn enter(&self) -> Entered<'_> {
-        if self.is_shared {
+        if self.is_shared.get() {
             self.acquire();
         }
         Entered(self)
@@ -71,7 +89,18 @@ impl Worker {
     #[cold]
     #[inline(never)]
     extern "C" fn acquire(&self) {
-        self.lock.lock();
+        if self.origin.is_inherited() { self.start_afresh() } else { self.lock.lock() }
+    }
+
+    /// Another thread of the parent may have been in the middle of any call. So a child leaks all
+    /// that is inside, and its calls find a worker with no endpoint and no transport.
+    fn start_afresh(&self) {
+        let options = Options { wakeup: false, terse: true };
+        let engine = Engine::assemble(&self.context.core, options, Default::default());
+        let inner = engine.and_then(|engine| Inner::new(engine, &self.context, 1));
+        // SAFETY: of those who had entered, only this thread is left, and it is in a callback.
+        unsafe { self.inner.get().write(inner.expect("nothing is opened for it")) };
+        self.is_shared.set(false);
     }
 
     /// # Safety
@@ -79,8 +108,10 @@ impl Worker {
     #[cold]
     #[inline(never)]
     unsafe extern "C" fn release(&self) {
-        // SAFETY: the caller vouches for it.
-        unsafe { self.lock.unlock() };
+        if !self.origin.is_inherited() {
+            // SAFETY: the caller vouches for it.
+            unsafe { self.lock.unlock() };
+        }
     }
 
     pub(super) fn pack_address(&self, flags: u32) -> Result<(Packed, usize)> {
@@ -97,7 +128,7 @@ impl Worker {
 impl Drop for Entered<'_> {
     #[inline(always)]
     fn drop(&mut self) {
-        if self.0.is_shared {
+        if self.0.is_shared.get() {
             // SAFETY: `enter` acquired it.
             unsafe { self.0.release() };
         }
@@ -136,8 +167,10 @@ extern "C" fn ucp_worker_create(
         }
         let wakeup = context.features & UCP_FEATURE_WAKEUP != 0;
         let engine = Engine::new(&context.core, Options { wakeup, terse: true })?;
-        worker.write(Box::into_raw(Box::new(Worker {
-            is_shared: thread_mode == UCS_THREAD_MODE_MULTI,
+        let made = Box::into_raw(Box::new(Worker {
+            is_shared: Cell::new(thread_mode == UCS_THREAD_MODE_MULTI),
+            fork_hook: None,
+            origin: Origin::here(),
             lock: RawReentrantMutex::INIT,
             context: context.clone(),
             sleep: wakeup.then(|| Sleep::new(&engine, params)).transpose()?,
@@ -145,16 +178,19 @@ extern "C" fn ucp_worker_create(
             client_id: params.client_id().get().unwrap_or(0),
             thread_mode,
             name: name_from(params.name().get(), "ucp_worker", engine.card.identity.worker as u64),
-            inner: UnsafeCell::new(Inner {
-                inbound: Inbound::new(params.am_alignment().get().unwrap_or(1))?,
+            inner: UnsafeCell::new(Inner::new(
                 engine,
-                slots: Slots::new(context.client_area),
-                endpoints: FxHashMap::default(),
-                listeners: Vec::new(),
-                is_armed: false,
-                is_in_handler: false,
-            }),
-        })));
+                context,
+                params.am_alignment().get().unwrap_or(1),
+            )?),
+        }));
+        let address = made.expose_provenance();
+        // SAFETY: the worker is new, and it owns the hook.
+        unsafe {
+            let place = move || std::ptr::with_exposed_provenance::<Worker>(address);
+            (*made).fork_hook = Some(ChildHook::new(move || (*place()).is_shared.set(true)));
+        }
+        worker.write(made);
         Ok(())
     })
 }
@@ -163,6 +199,10 @@ extern "C" fn ucp_worker_create(
 #[unsafe(no_mangle)]
 extern "C" fn ucp_worker_destroy(worker: Option<Box<Worker>>) {
     let Some(mut worker) = worker else { return };
+    if worker.origin.is_inherited() {
+        return std::mem::forget(worker);
+    }
+    worker.fork_hook = None;
     let inner = worker.inner.get_mut();
     inner.engine.shut_down();
     // SAFETY: these lists own their boxes, whose handles end with the worker's.

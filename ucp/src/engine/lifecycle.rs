@@ -177,9 +177,8 @@ impl Engine {
         self.end_link(key, error);
     }
 
-    /// Finishes every request and closes every interface.
-    pub(crate) fn shut_down(&mut self) {
-        let error = error!(Canceled, "the worker was dropped");
+    /// Ends every link, endpoint and request.
+    pub(super) fn fail_all(&mut self, error: &Error) {
         let links: Vec<_> = self.state.links.iter().map(|(key, _)| key).collect();
         for key in links {
             self.push_out(key);
@@ -191,8 +190,14 @@ impl Engine {
             self.end_endpoint(key, error.clone());
         }
         self.settle(false);
-        self.state.cancel_all_posted(&error);
+        self.state.cancel_all_posted(error);
+    }
+
+    /// Finishes every request and closes every interface.
+    pub(crate) fn shut_down(&mut self) {
+        self.fail_all(&error!(Canceled, "the worker was dropped"));
         self.state.notices.clear();
+        self.fork_hook = None;
         self.interfaces.clear();
         self.sockets = None;
     }

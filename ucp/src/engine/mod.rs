@@ -5,6 +5,7 @@
 
 mod close;
 mod endpoint;
+mod fork;
 mod lifecycle;
 mod link;
 mod outlet;
@@ -30,6 +31,7 @@ pub(crate) use step::{Kind, Rma, Step, Urge};
 pub(crate) use timer::{Timer, Timers};
 use ucs::config::Value;
 use ucs::slab::Key;
+use ucs::sys::ChildHook;
 use ucs::time::Pacer;
 use ucs::{Result, error, log};
 use uct::{Interface, InterfaceParams};
@@ -60,6 +62,8 @@ pub(crate) struct Port {
 
 pub(crate) struct Engine {
     pub(crate) state: State,
+    /// It points into `interfaces`, and so goes before them.
+    fork_hook: Option<ChildHook>,
     pub(crate) interfaces: Vec<Interface>,
     pub(crate) ports: Vec<Port>,
     pacer: Pacer,
@@ -77,6 +81,7 @@ pub(crate) struct Engine {
 
 impl Engine {
     pub(crate) fn new(context: &Context, options: Options) -> Result<Self> {
+        context.check_own()?;
         let mut params = InterfaceParams::default();
         params.wakeup = options.wakeup;
         let (mut interfaces, mut ports, mut entries) = (Vec::new(), Vec::new(), Vec::new());
@@ -117,11 +122,22 @@ impl Engine {
             ));
         }
         skipped.iter().for_each(|why| log!(Warn, "a worker does without a device: {why}"));
+        Self::assemble(context, options, (interfaces, ports, entries))
+    }
+
+    pub(crate) fn assemble(
+        context: &Context,
+        options: Options,
+        (mut interfaces, ports, entries): (Vec<Interface>, Vec<Port>, Vec<Entry>),
+    ) -> Result<Self> {
         let (host, worker) = (ucs::sys::host_id(), ucs::sys::random());
         let card = Card { identity: Identity { host, context: context.id(), worker }, entries };
         Ok(Self {
             state: State::new(context, &interfaces, Work::new(!options.terse)),
             wakeup: options.wakeup.then(|| Wakeup::new(&interfaces)).transpose()?,
+            // SAFETY: the vector changes only in `shut_down`, which ends the hook first.
+            #[allow(unsafe_code)]
+            fork_hook: Some(unsafe { fork::disown_in_child(&mut interfaces) }),
             interfaces,
             ports,
             pacer: Pacer::default(),
@@ -147,6 +163,9 @@ impl Engine {
     /// A progress call that also looks at what only time or a system call can tell.
     #[inline(never)]
     fn progress_at(&mut self, now: Instant) -> usize {
+        if self.state.context.is_inherited() {
+            self.fail_inherited();
+        }
         self.interfaces.iter_mut().for_each(|interface| interface.service(now));
         self.state.context.release_freed();
         // Timers come last, so that what has arrived in time counts.

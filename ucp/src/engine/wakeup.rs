@@ -9,7 +9,7 @@ use rustix::time::{
     Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec, timerfd_create,
     timerfd_settime,
 };
-use ucs::sys::{Interest, Poller};
+use ucs::sys::{Descriptor, Interest, Poller};
 use ucs::time::Pacer;
 use ucs::{OsContext, Result, Status, error};
 use uct::Interface;
@@ -18,7 +18,7 @@ use super::Engine;
 
 /// Wakes a sleeping [`Worker`](crate::Worker), from any thread.
 #[derive(Clone, Debug)]
-pub struct Signal(Arc<OwnedFd>);
+pub struct Signal(Arc<Descriptor>);
 
 impl Signal {
     /// Ends the worker's present sleep, or else keeps its next one from starting.
@@ -42,7 +42,8 @@ pub(super) struct Wakeup {
 
 impl Wakeup {
     pub(super) fn new(interfaces: &[Interface]) -> Result<Self> {
-        let signal = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
+        let signal =
+            Descriptor::open(|| eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK));
         let timer = timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC);
         let wakeup = Self {
             poller: Poller::new()?,
@@ -102,6 +103,7 @@ impl Engine {
     /// Prepares to sleep, and says whether that is right. It is not if there is work, or if the
     /// signal was raised since the last call.
     pub(crate) fn arm(&mut self) -> Result<bool> {
+        self.state.context.check_own()?;
         // Whatever ends the sleep, the next progress call looks at everything.
         self.pacer = Pacer::default();
         if let Some(sockets) = &mut self.sockets {

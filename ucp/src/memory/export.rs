@@ -49,6 +49,7 @@ impl Context {
     /// Only an adapter can reach its bytes. Its ranges serve as the buffers of puts, gets and
     /// rendezvous messages over that adapter, and its key serves this process's peers.
     pub fn import(&self, exported: &[u8]) -> Result<Mapping> {
+        self.check_own()?;
         let mut body = FORMAT.open(exported)?;
         let head = Head::take(&mut body).ok_or_else(|| FORMAT.malformed("its length is wrong"))?;
         let base = std::ptr::without_provenance_mut(head.address as usize);

@@ -79,6 +79,7 @@ impl Mapped {
         origin: Origin,
         options: Option<&MapOptions>,
     ) -> Result<Arc<Self>> {
+        context.check_own()?;
         let listed = matches!(&origin, Origin::Allocated(pages) if pages.memory.len > 0);
         let (memory, pages, device, allocation) = match origin {
             Origin::Allocated(pages) | Origin::Adopted(pages) => {
@@ -239,6 +240,10 @@ fn chosen_key(context: &Context, options: &MapOptions) -> Result<Option<u64>> {
 
 impl Drop for Mapped {
     fn drop(&mut self) {
+        if self.context.is_inherited() {
+            // A thread of the parent's may have held the locks.
+            return std::mem::forget(self.window.take());
+        }
         if let Some(window) = &self.window {
             self.context.registry().close(window);
         }

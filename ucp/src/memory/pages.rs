@@ -76,7 +76,7 @@ impl Pages {
                 unsafe { mm::mmap_anonymous(place, len, rights, MapFlags::PRIVATE | fixed) }
             }
         };
-        let base = mapped.doing(format_args!("allocating {len} bytes"))?.cast();
+        let base = mapped.mapping(format_args!("allocating {len} bytes"))?.cast();
         let memory = IoVec { base, len };
         Ok(Self { memory, shared, _own_mapping: Some(Unmap(memory)), _adopted: Vec::new() })
     }

@@ -5,7 +5,7 @@
 //! The server's endpoint takes the link that the client made. Nothing else uses the socket.
 
 use std::net::SocketAddr;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketType, sockopt};
@@ -13,8 +13,8 @@ use ucs::codec::Field;
 use ucs::config::Value;
 use ucs::envelope::{Format, OVERHEAD};
 use ucs::slab::Key;
-use ucs::sys::Interest;
 use ucs::sys::lobby::SOCKET_FLAGS;
+use ucs::sys::{Descriptor, Interest};
 use ucs::{Error, OsContext, Result, Status, error};
 
 use super::Petition;
@@ -36,16 +36,17 @@ ucs::record! {
     }
 }
 
-pub(super) fn socket_for(address: SocketAddr) -> Result<OwnedFd> {
+pub(super) fn socket_for(address: SocketAddr) -> Result<Descriptor> {
     let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
-    let socket = net::socket_with(family, SocketType::STREAM, SOCKET_FLAGS, None)
-        .doing("creating a socket")?;
+    let socket =
+        Descriptor::open(|| net::socket_with(family, SocketType::STREAM, SOCKET_FLAGS, None))
+            .doing("creating a socket")?;
     sockopt::set_socket_keepalive(&socket, true).doing("setting socket options")?;
     Ok(socket)
 }
 
 /// Each side writes little and once, so the socket's buffer takes it whole.
-fn write(socket: &OwnedFd, bytes: &[u8]) -> Result<()> {
+fn write(socket: &Descriptor, bytes: &[u8]) -> Result<()> {
     let written = net::send(socket, bytes, SendFlags::NOSIGNAL | SendFlags::DONTWAIT);
     match written.doing("writing to a listener's socket")? {
         len if len == bytes.len() => Ok(()),
@@ -53,18 +54,18 @@ fn write(socket: &OwnedFd, bytes: &[u8]) -> Result<()> {
     }
 }
 
-fn answer(socket: &OwnedFd, address: &[u8]) -> Result<()> {
+fn answer(socket: &Descriptor, address: &[u8]) -> Result<()> {
     let mut packed = Vec::new();
     ANSWER.seal(&mut packed, |out| out.extend(address));
     write(socket, &packed)
 }
 
-pub(super) fn reject(socket: &OwnedFd) {
+pub(super) fn reject(socket: &Descriptor) {
     // A client that has gone needs no answer.
     let _ = answer(socket, &[]);
 }
 
-pub(super) fn report_linked(socket: &OwnedFd) {
+pub(super) fn report_linked(socket: &Descriptor) {
     // If the server has gone, the link shows it.
     let _ = write(socket, &[1]);
 }
@@ -131,7 +132,7 @@ enum Stage {
 }
 
 pub(crate) struct Handshake {
-    socket: Option<OwnedFd>,
+    socket: Option<Descriptor>,
     other: SocketAddr,
     stage: Stage,
 }
@@ -224,7 +225,7 @@ impl Engine {
         }
     }
 
-    fn forget_socket(&mut self, socket: &OwnedFd) {
+    fn forget_socket(&mut self, socket: &Descriptor) {
         if let Some(sockets) = &mut self.sockets {
             sockets.poller.forget(socket);
             sockets.handshakes -= 1;

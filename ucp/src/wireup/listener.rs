@@ -2,13 +2,13 @@
 
 use std::collections::VecDeque;
 use std::net::SocketAddr;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use rustix::net::{self, sockopt};
 use ucs::slab::{Key, Slab};
-use ucs::sys::Poller;
 use ucs::sys::lobby::{Lobby, Verdict};
+use ucs::sys::{Descriptor, Poller};
 use ucs::time::Every;
 use ucs::{OsContext, Result, log};
 
@@ -22,7 +22,7 @@ const MAX_UNANSWERED: usize = 4096;
 
 /// A client's request, and the socket on which it waits for the answer. Dropping it rejects it.
 pub(crate) struct Petition {
-    pub(super) socket: Option<OwnedFd>,
+    pub(super) socket: Option<Descriptor>,
     pub(crate) from: SocketAddr,
     pub(super) greeting: Greeting,
     pub(crate) data: Vec<u8>,
@@ -55,6 +55,7 @@ impl Sockets {
 
 impl Engine {
     pub(super) fn sockets(&mut self) -> Result<&mut Sockets> {
+        self.state.context.check_own()?;
         if self.sockets.is_none() {
             let poller = Poller::new()?;
             self.wake_for(poller.as_fd())?;

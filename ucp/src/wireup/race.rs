@@ -3,11 +3,11 @@
 //! A path that has not connected after a while gets company from the next. Nothing of the user's
 //! is sent until one has won, so a dead end loses nothing.
 
-use std::os::fd::OwnedFd;
 use std::rc::Rc;
 use std::time::Duration;
 
 use ucs::slab::Key;
+use ucs::sys::Descriptor;
 use ucs::{Error, Result, Status, log};
 
 use super::Path;
@@ -37,7 +37,7 @@ pub(crate) struct Race {
     status: Status,
     waited: u32,
     /// The server that waits to hear that we have connected.
-    server: Option<OwnedFd>,
+    server: Option<Descriptor>,
 }
 
 impl Race {
@@ -84,13 +84,18 @@ impl Engine {
     }
 
     /// Starts a client's race, once its server has answered on `socket`.
-    pub(super) fn race_to_server(&mut self, key: Key, card: Card, socket: OwnedFd) -> Result<()> {
+    pub(super) fn race_to_server(
+        &mut self,
+        key: Key,
+        card: Card,
+        socket: Descriptor,
+    ) -> Result<()> {
         self.begin_race(key, card.into(), Some(socket))?;
         self.timers.set(TICK, Timer::Race(key));
         Ok(())
     }
 
-    fn begin_race(&mut self, key: Key, card: Rc<Card>, server: Option<OwnedFd>) -> Result<()> {
+    fn begin_race(&mut self, key: Key, card: Rc<Card>, server: Option<Descriptor>) -> Result<()> {
         if let Some(link) = self.adoptable(key) {
             self.link_endpoint(key, link);
             return Ok(());

@@ -1,13 +1,13 @@
 //! A listening socket, and the connections on it that have not yet said who they are.
 
 use std::collections::VecDeque;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::time::Duration;
 
 use rustix::io::{Errno, fcntl_dupfd_cloexec};
 use rustix::net::{SocketFlags, accept_with, listen};
 
-use super::{Interest, Poller, wait_readable};
+use super::{Descriptor, Interest, Poller, wait_readable};
 use crate::{OsContext, Result, log};
 
 /// Silent connections that are kept. One more closes the oldest. There is no deadline, since a
@@ -31,23 +31,24 @@ pub enum Verdict<G> {
 
 /// Each waiting connection has a state `S`. Poller tokens below 2<sup>32</sup> are the lobby's.
 pub struct Lobby<S> {
-    listener: OwnedFd,
+    listener: Descriptor,
     /// Given up to turn a peer away when descriptors run out. Left in the backlog, the peer
     /// would wait for ever and keep the listener readable.
-    spare: Option<OwnedFd>,
-    waiting: VecDeque<(OwnedFd, S)>,
+    spare: Option<Descriptor>,
+    waiting: VecDeque<(Descriptor, S)>,
 }
 
-fn token_of(socket: &OwnedFd) -> u64 {
+fn token_of(socket: &Descriptor) -> u64 {
     socket.as_raw_fd() as u64
 }
 
 impl<S: Default> Lobby<S> {
     /// Listens on a bound socket.
-    pub fn new(listener: OwnedFd, poller: &Poller) -> Result<Self> {
+    pub fn new(listener: Descriptor, poller: &Poller) -> Result<Self> {
         listen(&listener, i32::MAX).doing("listening")?;
         poller.watch(&listener, token_of(&listener), Interest::NONE, Interest::READ)?;
-        let spare = fcntl_dupfd_cloexec(&listener, 0).doing("reserving a descriptor")?;
+        let spare = Descriptor::open(|| fcntl_dupfd_cloexec(&listener, 0))
+            .doing("reserving a descriptor")?;
         Ok(Self { listener, spare: Some(spare), waiting: VecDeque::new() })
     }
 
@@ -57,7 +58,7 @@ impl<S: Default> Lobby<S> {
         waiting.chain([&self.listener]).any(|socket| token_of(socket) == token)
     }
 
-    /// Closes its sockets, and takes them out of `poller` even if a forked child holds copies.
+    /// Closes its sockets, and takes them out of `poller`.
     pub fn close(self, poller: &Poller) {
         self.waiting.iter().for_each(|(socket, _)| poller.forget(socket));
         poller.forget(&self.listener);
@@ -76,7 +77,7 @@ impl<S: Default> Lobby<S> {
         poller: &Poller,
         token: u64,
         mut greet: impl FnMut(BorrowedFd<'_>, &mut S) -> Verdict<G>,
-    ) -> Vec<(OwnedFd, G)> {
+    ) -> Vec<(Descriptor, G)> {
         let arrivals: Vec<_> = if token == token_of(&self.listener) {
             let accepted = std::iter::from_fn(|| self.accept(poller)).take(ACCEPT_BATCH);
             accepted.map(|socket| (socket, S::default())).collect()
@@ -103,16 +104,16 @@ impl<S: Default> Lobby<S> {
         admitted
     }
 
-    fn remove(&mut self, poller: &Poller, place: usize) -> Option<(OwnedFd, S)> {
+    fn remove(&mut self, poller: &Poller, place: usize) -> Option<(Descriptor, S)> {
         self.waiting.remove(place).inspect(|(socket, _)| poller.forget(socket))
     }
 
-    fn accept(&mut self, poller: &Poller) -> Option<OwnedFd> {
-        let accepted = accept_with(&self.listener, SOCKET_FLAGS);
+    fn accept(&mut self, poller: &Poller) -> Option<Descriptor> {
+        let accepted = Descriptor::open(|| accept_with(&self.listener, SOCKET_FLAGS));
         if matches!(accepted, Err(Errno::MFILE | Errno::NFILE)) {
             // The call fails so even with an empty backlog, which the spare lets us tell.
             self.spare = None;
-            let socket = accept_with(&self.listener, SOCKET_FLAGS).ok();
+            let socket = Descriptor::open(|| accept_with(&self.listener, SOCKET_FLAGS)).ok();
             let socket = socket.filter(|_| {
                 let made_room = self.remove(poller, 0).is_some();
                 if !made_room {
@@ -120,7 +121,7 @@ impl<S: Default> Lobby<S> {
                 }
                 made_room
             });
-            self.spare = fcntl_dupfd_cloexec(&self.listener, 0).ok();
+            self.spare = Descriptor::open(|| fcntl_dupfd_cloexec(&self.listener, 0)).ok();
             return socket;
         }
         accepted.ok()

@@ -1,13 +1,14 @@
 //! Level-triggered readiness of many descriptors behind one.
 
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
 
+use super::Descriptor;
 use crate::{OsContext, Result};
 
 /// Readiness reports taken in one call. The rest wait for the next.
@@ -33,12 +34,14 @@ impl Interest {
 
 /// An epoll set. Its own descriptor is readable while any member is ready.
 #[derive(Debug)]
-pub struct Poller(OwnedFd);
+pub struct Poller(Descriptor);
 
 impl Poller {
     /// An empty set.
     pub fn new() -> Result<Self> {
-        epoll::create(CreateFlags::CLOEXEC).map(Self).doing("creating an epoll set")
+        Descriptor::open(|| epoll::create(CreateFlags::CLOEXEC))
+            .map(Self)
+            .doing("creating an epoll set")
     }
 
     /// Changes what `fd` is watched for from `old` to `new`, and has it reported as `token`.
@@ -56,7 +59,8 @@ impl Poller {
         .doing("changing an epoll set")
     }
 
-    /// Stops watching `fd`. Closing it is not enough while a forked child holds a copy.
+    /// Stops watching `fd`. Closing it is not enough while a child that is about to `exec` holds
+    /// a copy.
     pub fn forget(&self, fd: impl AsFd) {
         // Fails only if it was not being watched.
         let _ = epoll::delete(&self.0, fd);

@@ -15,6 +15,7 @@ pub use cpus::CpuSet;
 use sysfs::{Node, PciPlace};
 
 use crate::Result;
+use crate::sys::PerProcess;
 
 /// The firmware's distance from a node to itself, which stands for about 100 ns.
 const LOCAL_NUMA_DISTANCE: u32 = 10;
@@ -66,8 +67,8 @@ impl Topology {
     ///
     /// With the feature `hwloc`, hwloc finds its packages and cores, and binds its threads.
     pub fn of_host() -> &'static Self {
-        static HOST: OnceLock<Topology> = OnceLock::new();
-        HOST.get_or_init(|| Self {
+        static HOST: PerProcess<Topology> = PerProcess::new();
+        HOST.cell().get_or_init(|| Self {
             #[cfg(feature = "hwloc")]
             asks_hwloc: true,
             ..Self::from_sysfs("/sys")

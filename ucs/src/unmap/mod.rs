@@ -12,8 +12,6 @@ mod userfault;
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
 use std::ops::Range;
-use std::sync::OnceLock;
-use std::sync::atomic::{AtomicPtr, Ordering};
 use std::time::{Duration, Instant};
 use std::{io, ptr};
 
@@ -21,7 +19,7 @@ use journal::Journal;
 use mappings::Mappings;
 use userfault::Userfault;
 
-use crate::sys::fork_generation;
+use crate::sys::{PerProcess, without_signals};
 use crate::{OsContext, Result};
 
 /// How long [`UnmapMonitor::settle`] waits: about as long as a large registration takes.
@@ -38,21 +36,8 @@ impl UnmapMonitor {
     /// The monitor, or why the kernel denies us one. The first call in a process starts it. One
     /// that a child of `fork` inherits is its parent's, and the child must not use it.
     pub fn of_process() -> Result<&'static Self> {
-        type Slot = (u64, OnceLock<Result<&'static UnmapMonitor>>);
-        // A child may inherit any lock held, so it takes a slot of its own without one.
-        static CURRENT: AtomicPtr<Slot> = AtomicPtr::new(ptr::null_mut());
-        loop {
-            // Acquire pairs with the Release that publishes a slot below.
-            let current = CURRENT.load(Ordering::Acquire);
-            #[allow(unsafe_code)]
-            // SAFETY: a slot is never freed.
-            let slot = unsafe { current.as_ref() };
-            if let Some((_, monitor)) = slot.filter(|slot| slot.0 == fork_generation()) {
-                return monitor.get_or_init(Self::start).clone();
-            }
-            let fresh = Box::leak(Box::new((fork_generation(), OnceLock::new())));
-            let _ = CURRENT.compare_exchange(current, fresh, Ordering::Release, Ordering::Relaxed);
-        }
+        static MONITOR: PerProcess<Result<&'static UnmapMonitor>> = PerProcess::new();
+        MONITOR.cell().get_or_init(Self::start).clone()
     }
 
     fn start() -> Result<&'static Self> {
@@ -112,7 +97,6 @@ fn spawn_reader(monitor: &'static UnmapMonitor) -> io::Result<()> {
         ptr::null_mut()
     }
     let argument = ptr::from_ref(monitor).cast_mut().cast();
-    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
     let (mut thread, mut library) = (MaybeUninit::uninit(), MaybeUninit::uninit());
     // SAFETY: each value is read only after the call that fills it has succeeded.
     let failure = unsafe {
@@ -121,11 +105,7 @@ fn spawn_reader(monitor: &'static UnmapMonitor) -> io::Result<()> {
             let flags = libc::RTLD_LAZY | libc::RTLD_NOLOAD | libc::RTLD_NODELETE;
             libc::dlopen(library.assume_init().dli_fname, flags);
         }
-        libc::sigfillset(all.as_mut_ptr());
-        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
-        let failure = libc::pthread_create(thread.as_mut_ptr(), ptr::null(), run, argument);
-        libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut());
-        failure
+        without_signals(|| libc::pthread_create(thread.as_mut_ptr(), ptr::null(), run, argument))
     };
     if failure == 0 { Ok(()) } else { Err(io::Error::from_raw_os_error(failure)) }
 }

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::{fmt, mem};
 
-use ucs::sys::fork_generation;
+use ucs::sys::Origin;
 
 use super::Shared;
 use crate::{Region, RegisterParams};
@@ -18,7 +18,7 @@ pub(super) struct Entry {
     pub(super) range: Range<usize>,
     pub(super) params: RegisterParams,
     cache: Weak<Shared>,
-    fork_generation: u64,
+    origin: Origin,
     completions: Mutex<Vec<Completion>>,
 }
 
@@ -30,7 +30,7 @@ impl Entry {
             region: Some(region),
             params,
             cache,
-            fork_generation: fork_generation(),
+            origin: Origin::here(),
             completions: Mutex::default(),
         })
     }
@@ -40,7 +40,7 @@ impl Drop for Entry {
     fn drop(&mut self) {
         let completions = self.completions.get_mut().unwrap_or_else(PoisonError::into_inner);
         let (region, completions) = (self.region.take(), mem::take(completions));
-        if self.fork_generation != fork_generation() {
+        if self.origin.is_inherited() {
             // The device is shared with our parent, who still uses the registration.
             return mem::forget((region, completions));
         }

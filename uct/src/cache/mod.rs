@@ -19,7 +19,7 @@ pub use entry::Cached;
 use entry::Entry;
 use index::{Index, Removed, pinned_bytes};
 use monitor::Monitor;
-use ucs::sys::fork_generation;
+use ucs::sys::Origin;
 use ucs::unmap::UnmapMonitor;
 use ucs::{Result, log};
 
@@ -56,7 +56,7 @@ struct Shared {
     caching: Caching,
     /// Started by the first request. There is none if the cache is off, or cannot work.
     monitor: OnceLock<Option<&'static dyn Monitor>>,
-    fork_generation: u64,
+    origin: Origin,
     state: Mutex<State>,
     /// How far the monitor's changes have been applied to the index. Relaxed: it changes under the
     /// lock, and outside that it is only a hint.
@@ -67,7 +67,7 @@ impl Shared {
     /// A child of `fork` has other pages, and may have inherited the lock held.
     #[inline]
     fn is_inherited(&self) -> bool {
-        self.fork_generation != fork_generation()
+        self.origin.is_inherited()
     }
 
     #[inline]
@@ -143,7 +143,7 @@ impl RegistrationCache {
             max_bytes,
             caching: config.enable,
             monitor: if is_off { OnceLock::from(None) } else { OnceLock::new() },
-            fork_generation: fork_generation(),
+            origin: Origin::here(),
             state: Mutex::default(),
             position: AtomicU64::new(0),
         }))

@@ -5,14 +5,16 @@
 #![allow(unsafe_code)]
 
 use std::mem::ManuallyDrop;
+use std::os::fd::AsRawFd;
 use std::sync::atomic::{Ordering, fence};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use memmap2::{MmapOptions, MmapRaw};
-use rustix::fs::{MemfdFlags, ftruncate, memfd_create, readlink};
+use rustix::fs::readlink;
 use rustix::io::Errno;
-use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous};
+use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous};
 use ucs::codec::Field;
+use ucs::sys::ChildHook;
 use ucs::{OsContext, Result, error};
 
 use super::KEY;
@@ -63,6 +65,8 @@ struct Numbers {
 pub(super) struct Table {
     id: u128,
     memory: IoVec,
+    /// Empties a child's copy, which could come to have our process id and pass for us.
+    _hook: ChildHook,
     _pages: MmapRaw,
     numbers: Mutex<Numbers>,
 }
@@ -88,13 +92,19 @@ impl Drop for RetiringPages {
 impl Table {
     pub(super) fn new() -> Result<Arc<Self>> {
         let action = "making the table of cma regions";
-        let file = memfd_create(FILE_NAME, MemfdFlags::CLOEXEC).doing(action)?;
-        ftruncate(&file, Self::mapped_len() as u64).doing(action)?;
+        let file = crate::shm::create_file(FILE_NAME, Self::mapped_len())?;
         // SAFETY: nothing else holds the file, which serves only to give the mapping a name.
-        let pages = MmapRaw::from(unsafe { MmapOptions::new().map_copy(&file) }.doing(action)?);
+        let pages = MmapRaw::from(
+            unsafe { MmapOptions::new().map_copy(file.as_raw_fd()) }.mapping(action)?,
+        );
         let memory = IoVec { base: pages.as_mut_ptr(), len: pages.len() };
         let id = ucs::sys::random();
-        let table = Self { id, memory, _pages: pages, numbers: Mutex::default() };
+        let (start, len) = (memory.base.expose_provenance(), memory.len);
+        // SAFETY: the pages outlast the hook, and go back to being the zeros of their file.
+        let _hook = ChildHook::new(move || unsafe {
+            _ = madvise(std::ptr::with_exposed_provenance_mut(start), len, Advice::LinuxDontNeed);
+        });
+        let table = Self { id, memory, _hook, _pages: pages, numbers: Mutex::default() };
         table.span().write(0, &id.to_le_bytes())?;
         Ok(Arc::new(table))
     }

@@ -2,9 +2,9 @@
 #![allow(unsafe_code, non_snake_case)]
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
-use std::sync::OnceLock;
 
 use libloading::Library;
+use ucs::sys::PerProcess;
 use ucs::{Error, Result, Status, error};
 
 const SONAME: &str = "libcuda.so.1";
@@ -89,9 +89,9 @@ pub(super) use call;
 impl Driver {
     /// The driver, which is loaded once and for good, or why there is none.
     pub(super) fn get() -> Result<&'static Self> {
-        static DRIVER: OnceLock<Result<Driver>> = OnceLock::new();
+        static DRIVER: PerProcess<Result<Driver>> = PerProcess::new();
         let load = || Self::load().map_err(|why| error!(NoDevice, "no CUDA driver: {why}"));
-        DRIVER.get_or_init(load).as_ref().map_err(Error::clone)
+        DRIVER.cell().get_or_init(load).as_ref().map_err(Error::clone)
     }
 
     pub(super) fn check(&self, function: &str, code: Code) -> Result<()> {

@@ -5,6 +5,7 @@ use std::ffi::c_int;
 use std::ptr::null_mut;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use ucs::sys::{Origin, inherited};
 use ucs::{Result, log};
 
 use super::CudaConfig;
@@ -34,6 +35,8 @@ pub(super) struct Gpu {
     pub(super) stream: Option<Handle>,
     config: CudaConfig,
     pool: Mutex<Pool>,
+    /// The driver does not survive `fork`.
+    origin: Origin,
 }
 
 impl Gpu {
@@ -47,13 +50,17 @@ impl Gpu {
             call!(driver, cuDevicePrimaryCtxRetain(&mut context, device))?;
         }
         let (config, pool) = (config.clone(), Mutex::default());
-        let mut gpu = Self { driver, device, context, stream: None, config, pool };
+        let mut gpu =
+            Self { driver, device, context, stream: None, config, pool, origin: Origin::here() };
         gpu.stream = Some(gpu.within(|| gpu.new_stream())?);
         Ok(gpu)
     }
 
     /// Runs `work` with our context current, and then gives the thread its own back.
     pub(super) fn within<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        if self.origin.is_inherited() {
+            return Err(inherited("device memory"));
+        }
         // SAFETY: we hold a reference to the context.
         unsafe { call!(self.driver, cuCtxPushCurrent_v2(self.context))? };
         let result = work();
@@ -128,6 +135,9 @@ impl Gpu {
 impl Drop for Gpu {
     /// Failures are ignored: at exit the driver may be gone already, and all of this with it.
     fn drop(&mut self) {
+        if self.origin.is_inherited() {
+            return;
+        }
         let (driver, idle) = (self.driver, std::mem::take(&mut self.pool().idle));
         // SAFETY: all of it is ours, and idle, since each stage holds a reference to us.
         unsafe {

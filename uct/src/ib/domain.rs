@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use memmap2::MmapRaw;
 use ucs::Result;
+use ucs::sys::ProcessBound;
 
 use super::Adapter;
 use super::key::IbKey;
@@ -15,7 +16,7 @@ use crate::{
     MemoryDomain, Region, RegisterParams, Registration, RemoteKey,
 };
 
-pub(super) struct VerbsDomain(pub(super) Arc<Adapter>);
+pub(super) struct VerbsDomain(pub(super) ProcessBound<Arc<Adapter>>);
 
 struct Registered {
     /// An empty range has none: the kernel refuses it, and adapters ignore the key of no bytes.

@@ -35,7 +35,7 @@ impl IbComponent {
             return Ok(domain);
         }
         let adapter = Adapter::new(listed.open()?, &self.0.ib)?;
-        Ok(Arc::new(domain::VerbsDomain(adapter)))
+        Ok(Arc::new(domain::VerbsDomain(adapter.into())))
     }
 
     /// Whether `UCX_NET_DEVICES` could select one of its ports. If not, it is left unopened.

@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 mod atomic;
+mod orphan;
 mod transport;
 mod types;
 
@@ -13,6 +14,7 @@ pub use atomic::{Atomic, AtomicOp, AtomicOps, Width};
 pub use transport::Transport;
 pub(crate) use transport::direct_access;
 pub use types::{Capabilities, Endpoint, Event, Mode, Operation, Route, Started, Ticket};
+use ucs::sys::Origin;
 use ucs::time::Pacer;
 use ucs::{Result, Status};
 
@@ -68,6 +70,7 @@ pub struct Interface {
     capabilities: Capabilities,
     device: Device,
     pacer: Pacer,
+    origin: Origin,
 }
 
 impl Interface {
@@ -83,6 +86,7 @@ impl Interface {
             capabilities,
             device: device.clone(),
             pacer: Pacer::default(),
+            origin: Origin::here(),
         }
     }
 
@@ -120,6 +124,7 @@ impl Interface {
     /// [`Event::Closed`]. Pending operations are abandoned and their buffers are free. No more
     /// events name this endpoint.
     pub fn close(&mut self, endpoint: Endpoint) {
+        self.disown_if_inherited();
         dispatch!(self.stir(), t => t.close(endpoint));
     }
 

@@ -6,6 +6,7 @@ use std::os::fd::RawFd;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use memmap2::{MmapOptions, MmapRaw};
+use ucs::sys::ProcessBound;
 use ucs::{OsContext, Result, Status, error};
 
 use super::{Access, IoVec, LocalKey, Span};
@@ -75,17 +76,17 @@ pub trait Registration: Send + Sync {
     }
 }
 
-/// Memory that peers with its key can reach, until it is dropped.
+/// Memory that peers with its key can reach, until the process that made it drops it.
 pub struct Region {
     memory: IoVec,
     local_key: LocalKey,
-    registration: Box<dyn Registration>,
+    registration: ProcessBound<Box<dyn Registration>>,
 }
 
 impl Region {
     /// For a domain to return.
     pub fn new(memory: IoVec, registration: Box<dyn Registration>) -> Self {
-        Self { memory, local_key: registration.local_key(), registration }
+        Self { memory, local_key: registration.local_key(), registration: registration.into() }
     }
 
     /// Where the memory is.
@@ -194,7 +195,7 @@ impl Allocation {
 /// Fresh zeroed pages of this process alone, and their first `len` bytes.
 pub(crate) fn private_pages(len: usize) -> Result<(MmapRaw, IoVec)> {
     let pages = MmapOptions::new().len(len.max(1)).map_anon();
-    let pages = MmapRaw::from(pages.doing(format_args!("allocating {len} bytes"))?);
+    let pages = MmapRaw::from(pages.mapping(format_args!("allocating {len} bytes"))?);
     let memory = IoVec { base: pages.as_mut_ptr(), len };
     Ok((pages, memory))
 }

@@ -4,11 +4,12 @@
 #![allow(unsafe_code)]
 
 use std::collections::VecDeque;
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
 use ucs::cost::Cost;
 use ucs::envelope::Format;
 use ucs::slab::{Key, Slab};
+use ucs::sys::PerProcess;
 use ucs::{Result, Status, error};
 
 use crate::interface::{AnyTransport, direct_access};
@@ -29,7 +30,10 @@ const QUEUE_BYTES: usize = 256 << 10;
 const QUEUE_MESSAGES: usize = 4096;
 
 /// One table for the process, so that any of its domains unpacks the keys of any other.
-static WINDOWS: LazyLock<Arc<WindowTable>> = LazyLock::new(|| WindowTable::new(KEY));
+fn windows() -> &'static Arc<WindowTable> {
+    static TABLE: PerProcess<Arc<WindowTable>> = PerProcess::new();
+    TABLE.cell().get_or_init(|| WindowTable::new(KEY))
+}
 
 pub(crate) struct SelfComponent;
 
@@ -68,17 +72,17 @@ impl MemoryDomain for SelfComponent {
     }
 
     fn allocate(&self, len: usize, access: Access) -> Result<Allocation> {
-        WINDOWS.allocate(len, access)
+        windows().allocate(len, access)
     }
 
     unsafe fn register(&self, memory: IoVec, params: RegisterParams) -> Result<Region> {
         // SAFETY: the caller makes the same promise.
-        Ok(unsafe { WINDOWS.register(memory, params.access) })
+        Ok(unsafe { windows().register(memory, params.access) })
     }
 
     fn unpack_key(&self, packed: &[u8]) -> Result<RemoteKey> {
         let extent: Extent = KEY.unpack(packed)?;
-        match WINDOWS.find(extent.secret).filter(|window| window.extent == extent) {
+        match windows().find(extent.secret).filter(|window| window.extent == extent) {
             Some(window) => Ok(RemoteKey { extent, target: Target::Window(window) }),
             None => Err(error!(InvalidAddress, "the key names no live region of this process")),
         }

@@ -15,7 +15,7 @@ use rustix::io::Errno;
 use rustix::param::page_size;
 use ucs::codec::Field;
 use ucs::envelope::Format;
-use ucs::sys::Namespace;
+use ucs::sys::{Descriptor, Namespace};
 use ucs::{Error, OsContext, Result, Status, error};
 
 use super::segment;
@@ -47,7 +47,7 @@ impl Attachment {
         self.data.base
     }
 
-    fn map(file: &OwnedFd, writable: bool) -> Result<Self> {
+    fn map(file: &impl AsFd, writable: bool) -> Result<Self> {
         let pages = segment::map(file.as_fd(), writable)?;
         let Some(len) = pages.len().checked_sub(page_size()) else { return Err(revoked()) };
         Ok(Self { data: IoVec { base: pages.as_mut_ptr().wrapping_add(page_size()), len }, pages })
@@ -88,7 +88,7 @@ impl Attachment {
 
 struct Owned {
     attachment: Attachment,
-    file: OwnedFd,
+    file: Descriptor,
     key: Key,
 }
 
@@ -100,15 +100,12 @@ impl Registration for Owned {
 
 impl Drop for Owned {
     fn drop(&mut self) {
-        // A forked child shares the file with its parent, who still owns it.
-        if std::process::id() == self.key.pid {
-            self.attachment.alive().store(0, Ordering::Relaxed);
-            // Pairs with the fence in `Attachment::with`.
-            fence(Ordering::SeqCst);
-            let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-            // On failure the memory lasts until the last peer has unmapped it.
-            let _ = fs::fallocate(&self.file, punch, 0, self.attachment.pages.len() as u64);
-        }
+        self.attachment.alive().store(0, Ordering::Relaxed);
+        // Pairs with the fence in `Attachment::with`.
+        fence(Ordering::SeqCst);
+        let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        // On failure the memory lasts until the last peer has unmapped it.
+        let _ = fs::fallocate(&self.file, punch, 0, self.attachment.pages.len() as u64);
     }
 }
 

@@ -3,6 +3,7 @@
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{Ordering, fence};
 
+use ucs::sys::Descriptor;
 use ucs::{Error, Result, error};
 
 use super::RingSize;
@@ -29,8 +30,8 @@ pub(super) enum Watch {
 
 /// What must still be done before the peer knows of us.
 enum Introduction {
-    Connect { interface: u128, rings: OwnedFd },
-    Greet { rings: Option<OwnedFd> },
+    Connect { interface: u128, rings: Descriptor },
+    Greet { rings: Option<Descriptor> },
     Done,
 }
 
@@ -55,12 +56,12 @@ pub(super) struct Channel {
     pub(super) blocked_on: Option<usize>,
     pub(super) usage: Usage,
     introduction: Introduction,
-    socket: OwnedFd,
+    socket: Descriptor,
     socket_error: Option<Error>,
 }
 
 impl Channel {
-    fn new(socket: OwnedFd, [tx, rx]: [MappedRing; 2], introduction: Introduction) -> Self {
+    fn new(socket: Descriptor, [tx, rx]: [MappedRing; 2], introduction: Introduction) -> Self {
         Self {
             tx: Producer::new(tx, super::budget::smallest_window()),
             rx: Consumer::new(rx),
@@ -85,7 +86,11 @@ impl Channel {
     }
 
     /// The channel that a peer's greeting offers.
-    pub(super) fn accept(socket: OwnedFd, greeting: Greeting, files: &[OwnedFd]) -> Result<Self> {
+    pub(super) fn accept(
+        socket: Descriptor,
+        greeting: Greeting,
+        files: &[OwnedFd],
+    ) -> Result<Self> {
         let [doorbell, rings] = files else {
             return Err(error!(SharedMemory, "the peer's greeting lacks its shared memory"));
         };

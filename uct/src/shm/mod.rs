@@ -15,6 +15,7 @@ mod watchlist;
 use std::sync::Arc;
 
 pub(crate) use allocation::Attachment;
+pub(crate) use segment::create as create_file;
 pub(crate) use transport::Shm;
 use ucs::Result;
 use ucs::config::{Size, Value};

@@ -4,13 +4,15 @@
 //! can cause SIGBUS. Having no name, they leave nothing behind after a crash.
 #![allow(unsafe_code)]
 
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
 use memmap2::{MmapOptions, MmapRaw, UncheckedAdvice};
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::param::page_size;
+use rustix::process::{Resource, getrlimit};
+use ucs::sys::Descriptor;
 use ucs::{OsContext, Result, error};
 
 use super::ring::{LINE, RingMemory};
@@ -20,10 +22,14 @@ use super::signal::Doorbell;
 pub(super) const MAX_CHANNELS: usize = 1 << 16;
 
 /// Creates a zeroed file of `len` bytes. `name` shows in `/proc`.
-pub(super) fn create(name: &str, len: usize) -> Result<OwnedFd> {
+pub(crate) fn create(name: &str, len: usize) -> Result<Descriptor> {
     let action = format_args!("creating {len} bytes of shared memory");
-    let file =
-        fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING).doing(action)?;
+    // The kernel would answer with SIGXFSZ.
+    if getrlimit(Resource::Fsize).current.is_some_and(|limit| len as u64 > limit) {
+        return Err(error!(ExceedsLimit, "{action}: no file may be so long; see `ulimit -f`"));
+    }
+    let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+    let file = Descriptor::open(|| fs::memfd_create(name, flags)).doing(action)?;
     fs::ftruncate(&file, len as u64).doing(action)?;
     fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)
         .doing(action)?;
@@ -37,7 +43,7 @@ pub(super) fn map(file: BorrowedFd<'_>, writable: bool) -> Result<MmapRaw> {
     }
     let (options, file) = (MmapOptions::new(), file.as_raw_fd());
     if writable { options.map_raw(file) } else { options.map_raw_read_only(file) }
-        .doing("mapping shared memory")
+        .mapping("mapping shared memory")
 }
 
 /// Keeps its content off its neighbours' cache lines, which processors fetch in pairs.
@@ -59,7 +65,7 @@ pub(super) struct MappedDoorbell {
 }
 
 impl MappedDoorbell {
-    pub(super) fn create(may_sleep: bool) -> Result<(Self, OwnedFd)> {
+    pub(super) fn create(may_sleep: bool) -> Result<(Self, Descriptor)> {
         let file = create("ucr-doorbell", size_of::<DoorbellLayout>())?;
         Ok((Self::map(file.as_fd(), may_sleep)?, file))
     }

@@ -14,6 +14,7 @@ use rustix::net::{
     SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketType,
 };
 use ucs::codec::Field;
+use ucs::sys::Descriptor;
 use ucs::{Error, OsContext, Result, Status, error};
 
 use ucs::sys::lobby::SOCKET_FLAGS;
@@ -49,15 +50,22 @@ fn name_of(interface: u128) -> Result<SocketAddrUnix> {
         .doing("naming a socket")
 }
 
-pub(super) fn open() -> Result<OwnedFd> {
-    net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, SOCKET_FLAGS, None)
-        .doing("creating a Unix socket")
+pub(super) fn open() -> Result<Descriptor> {
+    Descriptor::open(|| {
+        net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, SOCKET_FLAGS, None)
+    })
+    .doing("creating a Unix socket")
 }
 
-pub(super) fn bind(interface: u128) -> Result<OwnedFd> {
+pub(super) fn bind(interface: u128) -> Result<Descriptor> {
     let socket = open()?;
     net::bind(&socket, &name_of(interface)?).doing("binding a Unix socket")?;
     Ok(socket)
+}
+
+/// Whether `interface` listens in our network namespace. It disturbs nobody.
+pub(super) fn is_bound(interface: u128) -> bool {
+    bind(interface).is_err_and(|error| error.status() == Status::Busy)
 }
 
 /// Returns false if the peer's backlog is full for now.

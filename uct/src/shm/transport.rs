@@ -2,13 +2,13 @@
 #![allow(unsafe_code)]
 
 use std::collections::VecDeque;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{Ordering, fence};
 use std::time::{Duration, Instant};
 
 use ucs::envelope::Format;
 use ucs::slab::{Key, Slab};
-use ucs::sys::{Interest, Namespace, Poller};
+use ucs::sys::{Descriptor, Interest, Namespace, Poller};
 use ucs::time::Every;
 use ucs::{Error, Result, Status, error, log};
 
@@ -69,7 +69,7 @@ pub(crate) struct Shm {
     service: Every,
     lobby: Lobby<()>,
     poller: Poller,
-    doorbell_file: OwnedFd,
+    doorbell_file: Descriptor,
     address: Address,
     ring_size: RingSize,
 }
@@ -106,7 +106,11 @@ impl Shm {
 
     fn reachable(&self, address: &[u8]) -> Result<Address> {
         let peer: Address = ADDRESS.unpack(address)?;
-        self.address.namespace.check_shared_with(peer.namespace, "network").map(|()| peer)
+        match self.address.namespace.check_shared_with(peer.namespace, "network") {
+            // A container may have no /proc, or a boot id of its own.
+            Err(why) if !socket::is_bound(peer.interface) => Err(why),
+            _ => Ok(peer),
+        }
     }
 
     fn add(&mut self, channel: Channel) -> Result<Key> {

@@ -5,13 +5,13 @@ use std::cell::Cell;
 use std::io::{IoSlice, IoSliceMut};
 use std::net::SocketAddr;
 use std::ops::RangeInclusive;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::time::Duration;
 
 use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SendFlags, Shutdown, SocketType, sockopt};
 use ucs::config::Value;
-use ucs::sys::{Interest, Poller};
+use ucs::sys::{Descriptor, Interest, Poller};
 use ucs::{Error, OsContext, Result, error};
 
 use super::TcpConfig;
@@ -23,7 +23,7 @@ const KEEPALIVE_SECONDS: RangeInclusive<u64> = 1..=32767;
 const KEEPALIVE_PROBES: RangeInclusive<u32> = 1..=127;
 
 pub(super) struct Socket {
-    fd: OwnedFd,
+    fd: Descriptor,
     watched: Interest,
     /// Both ends are on this host.
     local: bool,
@@ -32,10 +32,10 @@ pub(super) struct Socket {
     shut: Cell<bool>,
 }
 
-fn open(address: SocketAddr, config: &TcpConfig) -> Result<OwnedFd> {
+fn open(address: SocketAddr, config: &TcpConfig) -> Result<Descriptor> {
     let family =
         if address.is_ipv4() { net::AddressFamily::INET } else { net::AddressFamily::INET6 };
-    let fd = net::socket_with(family, SocketType::STREAM, SOCKET_FLAGS, None)
+    let fd = Descriptor::open(|| net::socket_with(family, SocketType::STREAM, SOCKET_FLAGS, None))
         .doing("creating a TCP socket")?;
     // Accepted sockets inherit all of these from their listener.
     let configure = || {
@@ -71,7 +71,10 @@ fn open(address: SocketAddr, config: &TcpConfig) -> Result<OwnedFd> {
 }
 
 /// A socket bound to `address` and a free port of the configured range.
-pub(super) fn bind(mut address: SocketAddr, config: &TcpConfig) -> Result<(OwnedFd, SocketAddr)> {
+pub(super) fn bind(
+    mut address: SocketAddr,
+    config: &TcpConfig,
+) -> Result<(Descriptor, SocketAddr)> {
     let (first, count) = (usize::from(*config.port_range.start()), config.port_range.len());
     // Ranks that start together begin at different ports.
     let skip = ucs::sys::random() as u16 as usize;
@@ -94,7 +97,7 @@ pub(super) fn bind(mut address: SocketAddr, config: &TcpConfig) -> Result<(Owned
 }
 
 impl Socket {
-    pub(super) fn accepted(fd: OwnedFd, peer: Option<SocketAddr>) -> Self {
+    pub(super) fn accepted(fd: Descriptor, peer: Option<SocketAddr>) -> Self {
         let local = peer.is_some_and(|peer| peer.ip().is_loopback());
         Self { fd, watched: Interest::NONE, local, connecting: false, shut: Cell::new(false) }
     }
@@ -133,7 +136,7 @@ impl Socket {
         Ok(())
     }
 
-    /// Closes it, and takes it out of `poller` even if a forked child holds a copy.
+    /// Closes it, and takes it out of `poller`.
     pub(super) fn close(self, poller: &Poller) {
         if self.watched != Interest::NONE {
             poller.forget(&self.fd);

@@ -6,6 +6,7 @@ use std::thread::JoinHandle;
 
 use rayon::prelude::*;
 use rayon::{ThreadPool, ThreadPoolBuilder};
+use ucs::sys::{Origin, without_signals};
 use ucs::topology::{CpuSet, Topology};
 use ucs::{Result, log};
 
@@ -26,7 +27,7 @@ struct Started {
     pool: ThreadPool,
     threads: Vec<JoinHandle<()>>,
     /// A forked child has none of the threads.
-    process: u32,
+    origin: Origin,
 }
 
 fn bind(cpus: &CpuSet) {
@@ -58,17 +59,17 @@ impl Crew {
             .start_handler(|_| bind(&Topology::of_host().allowed_cpus()))
             .spawn_handler(|thread| {
                 let named = std::thread::Builder::new().name(format!("ucr-reg{}", thread.index()));
-                threads.push(named.spawn(|| thread.run())?);
+                threads.push(without_signals(|| named.spawn(|| thread.run()))?);
                 Ok(())
             })
             .build();
         let pool = pool.inspect_err(|error| log!(Diag, "one thread registers all chunks: {error}"));
-        Some(Started { pool: pool.ok()?, threads, process: std::process::id() })
+        Some(Started { pool: pool.ok()?, threads, origin: Origin::here() })
     }
 
     fn pool(&self) -> Option<&ThreadPool> {
         let started = self.started.get_or_init(|| self.start()).as_ref()?;
-        (started.process == std::process::id()).then_some(&started.pool)
+        (!started.origin.is_inherited()).then_some(&started.pool)
     }
 
     /// Gives each thread one of the CPUs that the binding names for the memory at `address`.
@@ -114,9 +115,6 @@ impl Crew {
 impl Drop for Crew {
     fn drop(&mut self) {
         let Some(started) = self.started.take().flatten() else { return };
-        if started.process != std::process::id() {
-            return std::mem::forget(started);
-        }
         drop(started.pool);
         for thread in started.threads {
             // rayon hands a job's panic to the job's caller, so there is none to report here.

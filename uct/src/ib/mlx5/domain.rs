@@ -3,6 +3,7 @@
 
 use std::sync::Arc;
 
+use ucs::sys::ProcessBound;
 use ucs::{Result, error, log};
 
 use super::crew::Crew;
@@ -38,7 +39,7 @@ impl Shared {
     }
 }
 
-pub(super) struct DevxDomain(Arc<Shared>);
+pub(super) struct DevxDomain(ProcessBound<Arc<Shared>>);
 
 impl DevxDomain {
     pub(super) fn new(adapter: Arc<Adapter>, issuer: Arc<Issuer>, config: &Mlx5Config) -> Self {
@@ -50,12 +51,12 @@ impl DevxDomain {
         log!(Debug, "{} has DevX with {capabilities:?}", context.name());
         let threads = config.threads.value().map(|count| count as usize);
         let crew = Crew::new(threads, config.binding, context.device_directory());
-        Self(Arc::new(Shared { adapter, issuer, crew, config: config.clone(), is_relaxed }))
+        Self(Arc::new(Shared { adapter, issuer, crew, config: config.clone(), is_relaxed }).into())
     }
 
     /// The domain for a range that no KSM key can cover: an empty one, or all addresses.
     fn plain(&self) -> VerbsDomain {
-        VerbsDomain(self.0.adapter.clone())
+        VerbsDomain(self.0.adapter.clone().into())
     }
 }
 

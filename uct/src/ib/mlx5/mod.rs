@@ -54,7 +54,7 @@ fn open_devx(listed: &Listed, config: &Config) -> Result<Arc<dyn MemoryDomain>> 
     }
     if capabilities.max_entries == 0 {
         log!(Diag, "{} has no KSM keys, so each region is one piece with one key", listed.name());
-        return Ok(Arc::new(VerbsDomain(adapter)));
+        return Ok(Arc::new(VerbsDomain(adapter.into())));
     }
     let issuer = issuer::Issuer::new(&devx, capabilities, &config.mlx5)?;
     Ok(Arc::new(domain::DevxDomain::new(adapter, issuer, &config.mlx5)))

@@ -10,6 +10,7 @@ use std::thread::JoinHandle;
 
 use rustc_hash::FxHashSet;
 use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
+use ucs::sys::without_signals;
 use ucs::{OsContext, Result, log};
 
 use super::wire::{Address, DATAGRAM, Datagram, kind};
@@ -28,8 +29,6 @@ pub(crate) struct Beacon {
     pub(super) number: u32,
     shared: Arc<Shared>,
     thread: Option<JoinHandle<()>>,
-    /// A forked child has no such thread to wait for.
-    process: u32,
 }
 
 impl Shared {
@@ -63,20 +62,6 @@ impl Shared {
     }
 }
 
-/// A thread that `spawn` starts takes none of the application's signals.
-#[allow(unsafe_code)]
-fn without_signals<T>(spawn: impl FnOnce() -> T) -> T {
-    // SAFETY: all zeroes is a signal set, and each call is given whole ones.
-    unsafe {
-        let (mut all, mut before) = (std::mem::zeroed(), std::mem::zeroed());
-        libc::sigfillset(&mut all);
-        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
-        let spawned = spawn();
-        libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
-        spawned
-    }
-}
-
 impl Beacon {
     pub(crate) fn start(pd: &Arc<ProtectionDomain>, port: &Port) -> Result<Self> {
         let socket = Datagrams::new(pd, port, BACKLOG)?;
@@ -91,7 +76,7 @@ impl Beacon {
         let thread =
             without_signals(|| std::thread::Builder::new().name("ucr-beacon".into()).spawn(serve));
         let thread = Some(thread.doing("starting a thread")?);
-        Ok(Self { number, shared, thread, process: std::process::id() })
+        Ok(Self { number, shared, thread })
     }
 
     pub(super) fn announce(&self, token: u64) {
@@ -105,13 +90,9 @@ impl Beacon {
 
 impl Drop for Beacon {
     fn drop(&mut self) {
-        let thread = self.thread.take();
-        if self.process != std::process::id() {
-            return std::mem::forget(thread);
-        }
         if rustix::io::write(&self.shared.stop, &1u64.to_ne_bytes()).is_ok() {
             // A panic there has been printed already.
-            let _ = thread.map(JoinHandle::join);
+            let _ = self.thread.take().map(JoinHandle::join);
         }
     }
 }

@@ -3,9 +3,10 @@
 use std::os::fd::BorrowedFd;
 use std::path::{Path, PathBuf};
 use std::ptr::{NonNull, null};
-use std::sync::{Arc, Once};
+use std::sync::Arc;
 
 use rdma_core_sys::*;
+use ucs::sys::{ChildHook, PerProcess};
 use ucs::{OsContext, Result, error};
 
 use super::events::Subscribers;
@@ -31,12 +32,12 @@ pub(crate) struct Listed {
 
 /// This host's InfiniBand and RoCE adapters, or why it has none.
 pub(crate) fn list_adapters() -> Result<Vec<Listed>> {
-    static FORK: Once = Once::new();
+    static FORK: PerProcess<()> = PerProcess::new();
     let verbs = Verbs::get().map_err(|why| error!(NoDevice, "{why}"))?;
     // Before Linux 5.12, a fork could take pinned pages away from the parent. This call prevents
     // that. It fails, harmlessly, if other code of this process has registered memory already.
     // SAFETY: neither call has a requirement.
-    FORK.call_once(|| unsafe {
+    FORK.cell().get_or_init(|| unsafe {
         if verbs.ibv_is_fork_initialized.is_none_or(|state| state() == IBV_FORK_DISABLED) {
             (verbs.ibv_fork_init)();
         }
@@ -83,7 +84,11 @@ impl Listed {
     /// `opened` is null, or a context that nothing else will close.
     pub(crate) unsafe fn adopt(&self, opened: *mut ibv_context) -> Result<Arc<Context>> {
         let raw = Handle::new(opened, "opening the adapter")?;
+        // SAFETY: the context is live.
+        let commands = unsafe { (*raw.get()).cmd_fd };
         let mut context = Context {
+            // SAFETY: the context outlasts the hook, and a child never closes it.
+            hook: Some(ChildHook::new(move || unsafe { rustix::io::close(commands) })),
             verbs: self.list.verbs,
             raw,
             name: self.name(),
@@ -115,6 +120,8 @@ pub(crate) struct Context {
     sysfs: PathBuf,
     attributes: ibv_device_attr_ex,
     pub(super) subscribers: Subscribers,
+    /// Closes a child's copy of the device, which would keep our queues alive after our death.
+    hook: Option<ChildHook>,
 }
 
 impl Context {
@@ -234,6 +241,7 @@ impl Context {
 
 impl Drop for Context {
     fn drop(&mut self) {
+        self.hook = None;
         // SAFETY: everything made from it is gone.
         report(unsafe { (self.verbs.ibv_close_device)(self.as_ptr()) }, "closing an adapter");
     }

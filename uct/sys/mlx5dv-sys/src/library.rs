@@ -67,6 +67,8 @@ impl Mlx5dv {
     pub fn get() -> Result<&'static Self, &'static str> {
         static LIBRARY: OnceLock<Result<Mlx5dv, String>> = OnceLock::new();
         let load = || Self::load().map_err(|why| format!("cannot load {SONAME}: {why}"));
-        LIBRARY.get_or_init(load).as_ref().map_err(String::as_str)
+        // Loaded outside the cell, which a child of `fork` could otherwise inherit locked.
+        let loaded = LIBRARY.get().is_none().then(load);
+        LIBRARY.get_or_init(|| loaded.unwrap_or_else(load)).as_ref().map_err(String::as_str)
     }
 }

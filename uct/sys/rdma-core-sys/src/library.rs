@@ -87,7 +87,9 @@ impl Verbs {
     pub fn get() -> Result<&'static Self, &'static str> {
         static VERBS: OnceLock<Result<Verbs, String>> = OnceLock::new();
         let load = || Self::load().map_err(|why| format!("cannot load {SONAME}: {why}"));
-        VERBS.get_or_init(load).as_ref().map_err(String::as_str)
+        // Loaded outside the cell, which a child of `fork` could otherwise inherit locked.
+        let loaded = VERBS.get().is_none().then(load);
+        VERBS.get_or_init(|| loaded.unwrap_or_else(load)).as_ref().map_err(String::as_str)
     }
 }
 
