@@ -2,6 +2,7 @@
 
 pub mod child;
 pub mod fabric;
+pub mod forging;
 pub mod interfaces;
 pub mod process;
 pub mod replacing;

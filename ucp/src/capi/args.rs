@@ -141,11 +141,28 @@ impl Packed {
     /// The bytes of something in `format`, which says its own length.
     pub(super) fn open(&self, format: &Format) -> Result<&[u8]> {
         required((!self.0.is_null()).then_some(()), format.name)?;
-        // SAFETY: the caller has passed all that we packed, which is never shorter.
-        let len = format.packed_len(unsafe { std::slice::from_raw_parts(self.0, OVERHEAD) })?;
-        // SAFETY: its header is ours, and says that it is this long.
+        self.front(format.packed_len(self.front(OVERHEAD, format)?)?, format)
+    }
+
+    /// Its first `len` bytes. If it was cut short, they may run into a page that is not there.
+    fn front(&self, len: usize, format: &Format) -> Result<&[u8]> {
+        let (start, page) = (self.0.addr(), rustix::param::page_size());
+        let mut pages = (start.next_multiple_of(page)..start.saturating_add(len)).step_by(page);
+        if let Some(end) = pages.find(|&at| !is_readable(self.0.with_addr(at).cast())) {
+            return Err(format.malformed(format_args!("it is truncated to {} bytes", end - start)));
+        }
+        // SAFETY: the caller's block begins here, and each later page has been found readable.
         Ok(unsafe { std::slice::from_raw_parts(self.0, len) })
     }
+}
+
+/// Has the kernel read `word`, by a call that no sandbox denies and that changes nothing.
+fn is_readable(word: *const u32) -> bool {
+    // It compares the word, and then wakes and moves no thread.
+    let operation = libc::FUTEX_CMP_REQUEUE | libc::FUTEX_PRIVATE_FLAG;
+    // SAFETY: the kernel checks the address.
+    let result = unsafe { libc::syscall(libc::SYS_futex, word, operation, 0, 0usize, word, 0) };
+    result >= 0 || std::io::Error::last_os_error().raw_os_error() != Some(libc::EFAULT)
 }
 
 /// A C string, or null.

@@ -94,12 +94,7 @@ impl Unpacked {
     /// Fails unless the key gives `right` to `len` bytes at `address`.
     #[inline]
     pub(crate) fn check(&self, right: Access, address: u64, len: usize) -> Result<(), Status> {
-        if !self.access.contains(right) {
-            return Err(Status::Rejected);
-        }
-        let offset = address.checked_sub(self.start);
-        let is_inside = offset.is_some() && offset <= self.len.checked_sub(len as u64);
-        if is_inside { Ok(()) } else { Err(Status::OutOfRange) }
+        self.access.admit((self.start, self.len), right, (address, len as u64)).map(drop)
     }
 
     /// What `native` calls the byte at `address`. Its own checks catch one that is outside.

@@ -182,7 +182,7 @@ impl Mapped {
                     self.start,
                     self.access,
                     self.memory,
-                    self.pages.clone(),
+                    self.pages.clone().filter(|pages| !pages.is_fixed),
                     self.device.clone(),
                 )
             };
@@ -246,6 +246,10 @@ impl Drop for Mapped {
         }
         if let Some(window) = &self.window {
             self.context.registry().close(window);
+        }
+        // A peer's get or put that is under way may keep the pages.
+        if let Some((_, allocation)) = self.pages.as_deref().and_then(Pages::shared) {
+            allocation.revoke();
         }
         if self.listed {
             self.context.registry().remove_allocation(self.memory);

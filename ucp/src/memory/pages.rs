@@ -12,6 +12,9 @@ use super::Domain;
 /// Initialised bytes that stay where they are, and to which no Rust reference is kept.
 pub(crate) struct Pages {
     pub(super) memory: IoVec,
+    /// The caller chose their address, and may use it again as soon as they are unmapped. So no
+    /// transfer can keep them.
+    pub(super) is_fixed: bool,
     /// The domain through which local peers map them, and their allocation in it.
     shared: Option<(usize, Allocation)>,
     _own_mapping: Option<Unmap>,
@@ -30,7 +33,7 @@ impl Drop for Unmap {
 impl Pages {
     pub(super) fn adopt(mut bytes: Vec<u8>) -> Self {
         let memory = IoVec { base: bytes.as_mut_ptr(), len: bytes.len() };
-        Self { memory, shared: None, _own_mapping: None, _adopted: bytes }
+        Self { memory, is_fixed: false, shared: None, _own_mapping: None, _adopted: bytes }
     }
 
     /// Zeroed pages, which local peers can map with `access` if one of `domains` allows it.
@@ -49,6 +52,15 @@ impl Pages {
         if let Some(address) = at.filter(|at| at.addr() % rustix::param::page_size() != 0) {
             return Err(error!(InvalidParam, "the fixed address {address:p} is not a page's"));
         }
+        let action = format_args!("allocating {len} bytes");
+        let private = |place: *mut u8, flags| {
+            let rights = ProtFlags::READ | ProtFlags::WRITE;
+            // SAFETY: the caller vouches for a fixed place, and any other is free.
+            let base = unsafe { mm::mmap_anonymous(place.cast(), len, rights, flags) };
+            base.mapping(action).map(|base| Unmap(IoVec { base: base.cast(), len }))
+        };
+        // Taken first, since the kernel might put the shared pages in that very place.
+        let fixed = at.map(|at| private(at, MapFlags::PRIVATE | MapFlags::FIXED)).transpose()?;
         let mappable = domains.iter().enumerate().find(|(_, domain)| domain.attributes.mappable);
         let shared = mappable.and_then(|(index, domain)| {
             let allocation = domain.inner.allocate(len, access);
@@ -57,28 +69,22 @@ impl Pages {
                 allocation.inspect_err(|why| log!(Diag, "using private memory: {why}")).ok()?,
             ))
         });
-        let place = at.unwrap_or(ptr::null_mut()).cast();
-        let mapped = match (&shared, at) {
-            (Some((_, allocation)), None) => {
-                let memory = allocation.region().memory();
-                return Ok(Self { memory, shared, _own_mapping: None, _adopted: Vec::new() });
-            }
-            (Some((_, allocation)), Some(_)) => {
-                let original = allocation.region().memory().base.cast();
+        let original = shared.as_ref().map(|(_, allocation)| allocation.region().memory());
+        let own = match (original, fixed) {
+            (Some(memory), None) => return Ok(Self { memory, shared, ..Self::adopt(Vec::new()) }),
+            (Some(original), Some(fixed)) => {
+                let (original, place) = (original.base.cast(), fixed.0.base.cast());
                 // SAFETY: an old length of zero makes a second view of shared pages, and leaves
-                // the first alone. The caller vouches for the place.
+                // the first alone. The place is ours.
                 unsafe { mm::mremap_fixed(original, 0, len, MremapFlags::MAYMOVE, place) }
+                    .mapping(action)?;
+                fixed
             }
-            (None, _) => {
-                let fixed = at.map_or(MapFlags::empty(), |_| MapFlags::FIXED);
-                let rights = ProtFlags::READ | ProtFlags::WRITE;
-                // SAFETY: the caller vouches for a fixed place, and any other is free.
-                unsafe { mm::mmap_anonymous(place, len, rights, MapFlags::PRIVATE | fixed) }
-            }
+            (None, Some(fixed)) => fixed,
+            (None, None) => private(ptr::null_mut(), MapFlags::PRIVATE)?,
         };
-        let base = mapped.mapping(format_args!("allocating {len} bytes"))?.cast();
-        let memory = IoVec { base, len };
-        Ok(Self { memory, shared, _own_mapping: Some(Unmap(memory)), _adopted: Vec::new() })
+        let (memory, is_fixed) = (own.0, at.is_some());
+        Ok(Self { memory, is_fixed, shared, _own_mapping: Some(own), _adopted: Vec::new() })
     }
 
     /// The domain that allocated them, and its region, which may lie at another address.

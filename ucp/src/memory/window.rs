@@ -65,12 +65,8 @@ impl Window {
     ) -> Result<T, Status> {
         let open = self.open.read().unwrap_or_else(PoisonError::into_inner);
         let (memory, pages) = open.as_ref().ok_or(Status::InvalidAddress)?;
-        if !self.access.contains(right) {
-            return Err(Status::Rejected);
-        }
-        let last_offset = (memory.len as u64).checked_sub(len);
-        let offset = address.checked_sub(self.start).filter(|&offset| Some(offset) <= last_offset);
-        let base = memory.base.wrapping_add(offset.ok_or(Status::OutOfRange)? as usize);
+        let offset = self.access.admit((self.start, memory.len as u64), right, (address, len))?;
+        let base = memory.base.wrapping_add(offset as usize);
         visit(IoVec { base, len: len as usize }, pages.as_ref())
     }
 

@@ -91,6 +91,9 @@ impl State {
         }
         let (card, entry) =
             (Card::unpack(&std::mem::take(&mut link.greeting)), hello.interface as usize);
+        if card.as_ref().is_err_and(|why| why.status() == Status::Unsupported) {
+            return Err(Violation("has a worker address of another format version"));
+        }
         let card = card.ok().filter(|card| entry < card.entries.len());
         let card = card.ok_or(Violation("has an address that cannot be read"))?.into();
         link.peer.get_or_insert(Peer { card, entry });

@@ -46,7 +46,7 @@ pub(super) fn socket_for(address: SocketAddr) -> Result<Descriptor> {
 }
 
 /// Each side writes little and once, so the socket's buffer takes it whole.
-fn write(socket: &Descriptor, bytes: &[u8]) -> Result<()> {
+fn write(socket: impl AsFd, bytes: &[u8]) -> Result<()> {
     let written = net::send(socket, bytes, SendFlags::NOSIGNAL | SendFlags::DONTWAIT);
     match written.doing("writing to a listener's socket")? {
         len if len == bytes.len() => Ok(()),
@@ -54,13 +54,13 @@ fn write(socket: &Descriptor, bytes: &[u8]) -> Result<()> {
     }
 }
 
-fn answer(socket: &Descriptor, address: &[u8]) -> Result<()> {
+fn answer(socket: impl AsFd, address: &[u8]) -> Result<()> {
     let mut packed = Vec::new();
     ANSWER.seal(&mut packed, |out| out.extend(address));
     write(socket, &packed)
 }
 
-pub(super) fn reject(socket: &Descriptor) {
+pub(super) fn reject(socket: impl AsFd) {
     // A client that has gone needs no answer.
     let _ = answer(socket, &[]);
 }

@@ -10,7 +10,7 @@ use ucs::slab::{Key, Slab};
 use ucs::sys::lobby::{Lobby, Verdict};
 use ucs::sys::{Descriptor, Poller};
 use ucs::time::Every;
-use ucs::{OsContext, Result, log};
+use ucs::{OsContext, Result, Status, log};
 
 use super::handshake::{self, Greeting, Partial};
 use crate::engine::{Engine, Notice};
@@ -123,6 +123,10 @@ impl Engine {
                 Ok(None) => Verdict::Wait,
                 Err(why) => {
                     log!(Diag, "a listener closed a connection: {why}");
+                    // The version of our answer tells a client of another what is wrong.
+                    if why.status() == Status::Unsupported {
+                        handshake::reject(socket);
+                    }
                     Verdict::Refuse
                 }
             }

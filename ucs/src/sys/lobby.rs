@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use rustix::io::{Errno, fcntl_dupfd_cloexec};
 use rustix::net::{SocketFlags, accept_with, listen};
+use rustix::process::{Resource, getrlimit};
 
 use super::{Descriptor, Interest, Poller, wait_readable};
 use crate::{OsContext, Result, log};
@@ -13,6 +14,8 @@ use crate::{OsContext, Result, log};
 /// Silent connections that are kept. One more closes the oldest. There is no deadline, since a
 /// real peer may connect and then compute for hours before its next progress call.
 const MAX_WAITING: usize = 1024;
+/// As many as are kept when descriptors are scarce.
+const MIN_WAITING: usize = 16;
 /// Connections accepted in one call, so that a flood cannot hold up the caller.
 const ACCEPT_BATCH: usize = 64;
 
@@ -40,6 +43,13 @@ pub struct Lobby<S> {
 
 fn token_of(socket: &Descriptor) -> u64 {
     socket.as_raw_fd() as u64
+}
+
+/// Whether a new socket is in the last eighth of what the process may open. Strangers must leave
+/// that to the application, and to peers that come by other ports. The kernel gives the lowest
+/// free number, so all below it are in use.
+fn is_scarce(socket: &Descriptor) -> bool {
+    getrlimit(Resource::Nofile).current.is_some_and(|limit| token_of(socket) >= limit - limit / 8)
 }
 
 impl<S: Default> Lobby<S> {
@@ -78,30 +88,42 @@ impl<S: Default> Lobby<S> {
         token: u64,
         mut greet: impl FnMut(BorrowedFd<'_>, &mut S) -> Verdict<G>,
     ) -> Vec<(Descriptor, G)> {
-        let arrivals: Vec<_> = if token == token_of(&self.listener) {
-            let accepted = std::iter::from_fn(|| self.accept(poller)).take(ACCEPT_BATCH);
-            accepted.map(|socket| (socket, S::default())).collect()
-        } else {
-            let place = self.waiting.iter().position(|(socket, _)| token_of(socket) == token);
-            place.and_then(|place| self.remove(poller, place)).into_iter().collect()
-        };
         let mut admitted = Vec::new();
-        for (socket, mut state) in arrivals {
+        // Returns the connection if it has more to say.
+        let mut hear = |(socket, mut state): (Descriptor, S)| {
             match greet(socket.as_fd(), &mut state) {
                 Verdict::Admit(greeting) => admitted.push((socket, greeting)),
                 Verdict::Refuse => {}
-                Verdict::Wait => {
-                    if self.waiting.len() == MAX_WAITING {
-                        self.remove(poller, 0);
-                    }
-                    match poller.watch(&socket, token_of(&socket), Interest::NONE, Interest::READ) {
-                        Ok(()) => self.waiting.push_back((socket, state)),
-                        Err(error) => log!(Warn, "turned a peer away: {error}"),
-                    }
-                }
+                Verdict::Wait => return Some((socket, state)),
             }
+            None
+        };
+        if token != token_of(&self.listener) {
+            let place = self.waiting.iter().position(|(socket, _)| token_of(socket) == token);
+            let guest = place.and_then(|place| self.remove(poller, place));
+            self.seat(poller, guest.and_then(hear));
+            return admitted;
+        }
+        for _ in 0..ACCEPT_BATCH {
+            let Some(mut socket) = self.accept(poller) else { break };
+            let waiting = self.waiting.len();
+            if waiting >= MAX_WAITING || waiting >= MIN_WAITING && is_scarce(&socket) {
+                // The oldest may have spoken since it was last heard.
+                drop(self.remove(poller, 0).and_then(&mut hear));
+                // Taking its number keeps the high ones free.
+                socket = Descriptor::open(|| fcntl_dupfd_cloexec(&socket, 0)).unwrap_or(socket);
+            }
+            self.seat(poller, hear((socket, S::default())));
         }
         admitted
+    }
+
+    fn seat(&mut self, poller: &Poller, guest: Option<(Descriptor, S)>) {
+        let Some((socket, state)) = guest else { return };
+        match poller.watch(&socket, token_of(&socket), Interest::NONE, Interest::READ) {
+            Ok(()) => self.waiting.push_back((socket, state)),
+            Err(error) => log!(Warn, "turned a peer away: {error}"),
+        }
     }
 
     fn remove(&mut self, poller: &Poller, place: usize) -> Option<(Descriptor, S)> {

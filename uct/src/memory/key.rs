@@ -22,6 +22,26 @@ bitflags::bitflags! {
     }
 }
 
+impl Access {
+    /// The offset of `len` bytes at `address` in the region of `size` bytes at `start`, if they are
+    /// inside it and these rights include `right`. Every key and window is checked by this.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn admit(
+        self,
+        (start, size): (u64, u64),
+        right: Self,
+        (address, len): (u64, u64),
+    ) -> Result<u64, Status> {
+        if !self.contains(right) {
+            return Err(Status::Rejected);
+        }
+        let last_offset = size.checked_sub(len);
+        let offset = address.checked_sub(start);
+        offset.filter(|&offset| Some(offset) <= last_offset).ok_or(Status::OutOfRange)
+    }
+}
+
 ucs::record! {
     /// What every built-in key says: a secret that names the region, and what it covers.
     pub(crate) struct Extent {
@@ -103,12 +123,7 @@ impl RemoteKey {
     /// The offset of `address`, if the key gives `right` to `len` bytes there.
     #[inline]
     pub(crate) fn offset_of(&self, address: u64, len: usize, right: Access) -> Result<u64, Status> {
-        if !self.access().contains(right) {
-            return Err(Status::Rejected);
-        }
-        let last_offset = self.extent.len.checked_sub(len as u64);
-        let offset = address.checked_sub(self.extent.start);
-        offset.filter(|&offset| Some(offset) <= last_offset).ok_or(Status::OutOfRange)
+        self.access().admit((self.extent.start, self.extent.len), right, (address, len as u64))
     }
 }
 

@@ -71,6 +71,8 @@ pub trait Registration: Send + Sync {
         Ok(())
     }
 
+    fn revoke(&self) {}
+
     fn export(&self) -> Result<Vec<u8>> {
         Err(error!(Unsupported, "this memory domain cannot export a region"))
     }
@@ -122,6 +124,14 @@ impl Region {
     /// Without [`revocable_keys`](crate::DomainAttributes::revocable_keys) it is the usual key.
     pub fn pack_revocable_key(&self, out: &mut Vec<u8>) -> Result<()> {
         self.registration.pack_revocable_key(out)
+    }
+
+    /// Ends the key of a [`mappable`](crate::DomainAttributes::mappable) allocation ahead of its
+    /// drop, and leaves the bytes to its owner. Other keys last until the drop.
+    pub fn revoke(&self) {
+        if !self.registration.is_inherited() {
+            self.registration.revoke();
+        }
     }
 
     /// A handle with which another process on the same adapter can

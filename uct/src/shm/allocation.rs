@@ -80,7 +80,7 @@ impl Attachment {
         self.check_alive()?;
         // SAFETY: `data` is mapped for as long as `self`, and the interface checked the rights.
         access(unsafe { Span::new(self.data) })?;
-        // Pairs with the fence in `Owned::drop`: a read that saw the file emptied sees this too.
+        // Pairs with the fence in `Owned::revoke`: a read that saw the file emptied sees this too.
         fence(Ordering::Acquire);
         self.check_alive()
     }
@@ -96,13 +96,17 @@ impl Registration for Owned {
     fn pack_key(&self, out: &mut Vec<u8>) {
         KEY.seal(out, |out| self.key.append_to(out));
     }
+
+    fn revoke(&self) {
+        self.attachment.alive().store(0, Ordering::Relaxed);
+        // Pairs with the fence in `Attachment::with`.
+        fence(Ordering::SeqCst);
+    }
 }
 
 impl Drop for Owned {
     fn drop(&mut self) {
-        self.attachment.alive().store(0, Ordering::Relaxed);
-        // Pairs with the fence in `Attachment::with`.
-        fence(Ordering::SeqCst);
+        self.revoke();
         let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
         // On failure the memory lasts until the last peer has unmapped it.
         let _ = fs::fallocate(&self.file, punch, 0, self.attachment.pages.len() as u64);
