@@ -137,3 +137,7 @@ macro_rules! for_each_variant {
 #[cfg(doctest)]
 #[doc = include_str!("../../README.md")]
 struct Readme;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/futures.md")]
+struct Futures;

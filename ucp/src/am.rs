@@ -13,8 +13,8 @@ use uct::Started;
 
 use crate::TagInfo;
 use crate::data::Datatype;
-use crate::engine::{Active, Engine, Kind, Notice, Sequel, State, Step, Urge, Violation};
-use crate::message::{Pending, Target};
+use crate::engine::{Active, Engine, Kind, Notice, Sequel, State, Step, Topic, Urge, Violation};
+use crate::message::{Arrival, Pending, Target};
 use crate::wire::{Am, AmAnnounce, AmWord, Eager, EagerMore, Frame, Header, Offer};
 
 /// With its frame, this much fits a cache line.
@@ -41,6 +41,17 @@ pub(crate) struct Incoming {
     /// For [`State::reply_endpoint`].
     pub(crate) link: Key,
     pub(crate) pair: u64,
+}
+
+impl Incoming {
+    #[inline(always)]
+    fn take(key: Key, arrival: &mut Arrival) -> Option<Self> {
+        let (header, pair) = arrival.am.take()?;
+        let is_here = matches!(arrival.pending, Pending::Nothing);
+        let payload = is_here.then(|| std::mem::take(&mut arrival.bytes));
+        let (word, len) = (AmWord::from_bits(arrival.info.tag), arrival.info.len);
+        Some(Self { arrival: key, word, header, payload, len, link: arrival.link, pair })
+    }
 }
 
 fn split_header(word: u64, bytes: &[u8]) -> Result<(&[u8], &[u8]), Violation> {
@@ -200,27 +211,25 @@ impl Engine {
     #[inline]
     pub(crate) fn am_take(&mut self, key: Key) -> Option<Incoming> {
         let arrival = self.state.arrivals.get_mut(key)?;
-        let word = AmWord::from_bits(arrival.info.tag);
-        if !self.state.handlers.ids.contains(&word.id) {
-            let waiting = self.state.handlers.unhandled.entry(word.id).or_insert_with(|| {
-                log!(Diag, "active messages with id {} wait for a handler", word.id);
-                VecDeque::new()
-            });
-            waiting.push_back(key);
-            return None;
+        let id = AmWord::from_bits(arrival.info.tag).id;
+        if self.state.handlers.ids.contains(&id) {
+            return Incoming::take(key, arrival);
         }
-        let (header, pair) = arrival.am.take()?;
-        let is_here = matches!(arrival.pending, Pending::Nothing);
-        let payload = is_here.then(|| std::mem::take(&mut arrival.bytes));
-        Some(Incoming {
-            arrival: key,
-            word,
-            header,
-            payload,
-            len: arrival.info.len,
-            link: arrival.link,
-            pair,
-        })
+        let waiting = self.state.handlers.unhandled.entry(id).or_insert_with(|| {
+            log!(Diag, "active messages with id {id} wait for a handler or a claim");
+            VecDeque::new()
+        });
+        if waiting.is_empty() {
+            self.state.notices.push_back(Notice::Wake(Topic::Unhandled(id)));
+        }
+        waiting.push_back(key);
+        None
+    }
+
+    /// Takes the oldest message for `id` that has found no handler.
+    pub(crate) fn am_claim(&mut self, id: u16) -> Option<Incoming> {
+        let key = self.state.handlers.unhandled.get_mut(&id)?.pop_front()?;
+        Incoming::take(key, self.state.arrivals.get_mut(key)?)
     }
 
     /// Has the payload of `message` put in the buffer of `receive`.

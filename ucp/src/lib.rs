@@ -43,6 +43,8 @@ mod wire;
 mod wireup;
 
 pub use address::Address;
+#[cfg(any(feature = "futures-io", feature = "tokio"))]
+pub use api::Stream;
 pub use api::{
     AmMessage, AmOptions, Atomic, ConnectionRequest, Endpoint, Generic, Iov, Listener, Message,
     MultiRecv, Pack, Placement, ReadRequest, RecvBuffer, RecvError, RecvRequest, Released, Request,

@@ -32,6 +32,8 @@ pub(crate) struct Inbox {
     receives: Queue,
     /// Why nothing will follow the chunks.
     ended: Option<Error>,
+    /// The peer ended it on purpose, after all that it had sent.
+    pub(crate) is_whole: bool,
 }
 
 impl Inbox {
@@ -101,6 +103,9 @@ impl State {
         mut bytes: &[u8],
     ) -> Result<(), Violation> {
         let Some(key) = self.stream_of(link, pair)? else { return Ok(()) };
+        if bytes.is_empty() {
+            self.complete_stream(key, error!(ConnectionReset, "the peer has ended its stream"));
+        }
         while !bytes.is_empty()
             && let Some(mut receive) =
                 self.endpoints.get_mut(key).and_then(|e| e.inbox.receives.pop())
@@ -177,6 +182,14 @@ impl State {
         }
     }
 
+    /// The peer says that it has sent all that it will.
+    pub(crate) fn complete_stream(&mut self, key: Key, error: Error) {
+        if let Some(endpoint) = self.endpoints.get_mut(key) {
+            endpoint.inbox.is_whole |= endpoint.inbox.ended.is_none();
+        }
+        self.end_stream(key, error);
+    }
+
     /// The peer's half of an endpoint's pair has closed, or its link has ended.
     pub(crate) fn end_inlet(&mut self, key: Key, error: Error) {
         let Some(endpoint) = self.endpoints.get_mut(key) else { return };
@@ -201,6 +214,9 @@ impl State {
 
     /// The user is closing the endpoint.
     pub(crate) fn cancel_stream(&mut self, key: Key) {
+        if let Some(endpoint) = self.endpoints.get_mut(key) {
+            endpoint.inbox.is_whole &= endpoint.inbox.is_empty();
+        }
         self.discard_stream(key);
         self.end_stream(key, error!(Canceled, "the endpoint was closed"));
     }
@@ -220,7 +236,14 @@ impl Engine {
     }
 
     pub(crate) fn stream_send(&mut self, endpoint: Key, mut send: Active) {
-        send.step = Step::SendBytes;
+        send.step = Step::SendBytes { is_end: false };
+        self.submit(endpoint, send);
+    }
+
+    /// Tells the peer that no more bytes follow. The other direction stays open.
+    #[cfg(any(feature = "futures-io", feature = "tokio"))]
+    pub(crate) fn stream_end(&mut self, endpoint: Key, mut send: Active) {
+        send.step = Step::SendBytes { is_end: true };
         self.submit(endpoint, send);
     }
 

@@ -88,6 +88,28 @@ impl fmt::Debug for Error {
 
 impl std::error::Error for Error {}
 
+/// The nearest kind. The error itself is inside, for [`io::Error::downcast`].
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        let kind = match error.status {
+            Status::NoMemory => io::ErrorKind::OutOfMemory,
+            Status::InvalidParam | Status::OutOfRange => io::ErrorKind::InvalidInput,
+            Status::InvalidAddress | Status::Truncated => io::ErrorKind::InvalidData,
+            Status::Unreachable => io::ErrorKind::HostUnreachable,
+            Status::NoElement | Status::NoDevice => io::ErrorKind::NotFound,
+            Status::Busy => io::ErrorKind::ResourceBusy,
+            Status::AlreadyExists => io::ErrorKind::AlreadyExists,
+            Status::TimedOut | Status::EndpointTimeout => io::ErrorKind::TimedOut,
+            Status::Unsupported => io::ErrorKind::Unsupported,
+            Status::Rejected => io::ErrorKind::PermissionDenied,
+            Status::NotConnected => io::ErrorKind::NotConnected,
+            Status::ConnectionReset => io::ErrorKind::ConnectionReset,
+            _ => io::ErrorKind::Other,
+        };
+        Self::new(kind, error)
+    }
+}
+
 /// Turns the result of a system call into ours.
 pub trait OsContext<T> {
     /// Names the `action` that the call was for.

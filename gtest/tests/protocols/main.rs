@@ -42,6 +42,7 @@ mod buffers;
 mod cancel;
 mod close;
 mod flow;
+mod futures;
 mod keys;
 mod listeners;
 mod multi;

@@ -4,14 +4,16 @@ use std::cell::RefCell;
 use std::fmt;
 use std::rc::Rc;
 
+use ucs::Result;
+
 use super::shared::Shared;
 use super::slot::Handle;
 use super::{Endpoint, ReadRequest, RecvBuffer, SendBuffer, SendRequest, Worker};
 use crate::am::Incoming;
-use crate::engine::Urge;
+use crate::engine::{Topic, Urge};
 
 /// The protocol of an active message. By default it is chosen by size.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct AmOptions(Urge);
 
 impl AmOptions {
@@ -24,6 +26,8 @@ impl AmOptions {
 impl Endpoint {
     /// Sends a copy of `header`, and `payload`, to the peer's handler for `id`. Handlers are
     /// called in the order of sending.
+    ///
+    /// If the request is dropped, the message is still sent.
     #[inline(always)]
     pub fn am_send<B: SendBuffer>(&self, id: u16, header: &[u8], payload: B) -> SendRequest<B> {
         self.am_send_with(id, header, payload, AmOptions::default())
@@ -62,10 +66,22 @@ impl Worker {
         self.shared.engine.borrow_mut().set_am_handled(id, true);
     }
 
-    /// Has the messages for `id` wait for a later handler.
+    /// Has the messages for `id` wait for a later handler, or to be [claimed](Self::am_claim).
     pub fn remove_am_handler(&self, id: u16) {
         self.shared.engine.borrow_mut().set_am_handled(id, false);
         let _removed = self.shared.am_handlers.borrow_mut().remove(&id);
+    }
+
+    /// Takes the oldest message for `id` that waits because there is no handler. Makes no progress.
+    pub fn am_claim(&self, id: u16) -> Option<AmMessage> {
+        let incoming = self.shared.engine.borrow().am_claim(id)?;
+        Some(AmMessage::new(self.shared.clone(), incoming))
+    }
+
+    /// Waits until [`am_claim`](Self::am_claim) takes a message, which is how a task receives
+    /// active messages. Dropping the future loses nothing.
+    pub async fn am_claim_async(&self, id: u16) -> Result<AmMessage> {
+        self.shared.until(Topic::Unhandled(id), || self.am_claim(id), || ()).await
     }
 
     /// The longest header that can be sent to any peer.
@@ -126,7 +142,7 @@ impl AmMessage {
     }
 
     /// Has its payload put in `buffer`, from wherever it is. One that is too short fails with
-    /// `Truncated`.
+    /// `Truncated`. If the request is dropped, the payload is lost.
     pub fn recv<B: RecvBuffer>(mut self, buffer: B) -> ReadRequest<B> {
         let (handle, receive) = Handle::receiving(&self.worker, 0, buffer);
         let incoming = self.incoming.take().expect("a message is received once");

@@ -11,13 +11,15 @@ use crate::{MappedRange, Memory};
 /// Bytes that a send can own: anything that is `AsRef<[u8]>`, an [`Iov`] of such, a
 /// [`MappedRange`], or a [`Generic`](crate::Generic).
 ///
-/// To send the same bytes several times at once, use a shared type such as `Arc<[u8]>`.
+/// To send the same bytes several times at once, use a shared type such as `Arc<[u8]>` or
+/// `bytes::Bytes`.
 pub trait SendBuffer: sealed::Source + 'static {}
 
 /// Room that a receive can own.
 ///
-/// A `Vec<u8>` takes a message of up to its *capacity*, and on success has that message's
-/// length. The others keep their length, and have the message at their start.
+/// A `Vec<u8>`, or with the feature `bytes` a `BytesMut`, takes a message of up to its *capacity*,
+/// and on success has that message's length. The others keep their length, and have the message at
+/// their start.
 pub trait RecvBuffer: sealed::Sink + 'static {}
 
 pub(super) mod sealed {
@@ -81,6 +83,32 @@ impl sealed::Sink for Vec<u8> {
     }
 
     #[inline(always)]
+    unsafe fn filled(&mut self, len: usize) {
+        // SAFETY: the caller says that they are written, and so within the capacity.
+        unsafe { self.set_len(len) };
+    }
+}
+
+#[cfg(feature = "bytes")]
+impl RecvBuffer for bytes::BytesMut {}
+
+#[cfg(feature = "bytes")]
+impl sealed::Sink for bytes::BytesMut {
+    #[inline]
+    unsafe fn sink(&mut self) -> Datatype {
+        // Only its spare capacity gives a pointer to all its room, so it is emptied for a moment.
+        let len = self.len();
+        self.clear();
+        let room = self.spare_capacity_mut();
+        let memory = IoVec { base: room.as_mut_ptr().cast(), len: room.len() };
+        // SAFETY: it had those bytes, and the caller leaves it, and so its room, alone.
+        unsafe {
+            self.set_len(len);
+            Datatype::contiguous(memory)
+        }
+    }
+
+    #[inline]
     unsafe fn filled(&mut self, len: usize) {
         // SAFETY: the caller says that they are written, and so within the capacity.
         unsafe { self.set_len(len) };

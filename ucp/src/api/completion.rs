@@ -1,29 +1,81 @@
 //! The handles of operations that yield a value, or bytes with no tag.
 
 use std::fmt;
+use std::pin::Pin;
 use std::rc::Rc;
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use ucs::Result;
 use ucs::slab::Key;
 
 use super::RecvBuffer;
-use super::shared::Shared;
+use super::shared::{SPENT, Shared};
 use super::slot::Handle;
 use crate::data::Datatype;
 use crate::engine::{Active, Engine};
 
-/// A flush, a close or an atomic operation, which yields a `T`.
-///
-/// Dropping it lets the operation carry on as the worker makes progress.
-#[must_use = "an operation is not known to have succeeded until it is complete"]
-pub struct Request<T: 'static = ()>(pub(super) State<T>);
-
+/// An operation that owns a `T`, and may have needed no request.
 pub(super) enum State<T: 'static> {
     /// It was done at once, and needed no slot.
     Done(T),
     Started(Handle<T>),
+    /// Its future has given its outcome.
+    Spent,
 }
+
+impl<T> State<T> {
+    #[inline]
+    pub(super) fn is_complete(&self) -> bool {
+        matches!(self, Self::Done(_)) || self.handle().is_some_and(Handle::is_finished)
+    }
+
+    #[inline]
+    pub(super) fn handle(&self) -> Option<&Handle<T>> {
+        if let Self::Started(handle) = self { Some(handle) } else { None }
+    }
+
+    pub(super) fn wait_for(&self, timeout: Duration) -> bool {
+        matches!(self, Self::Done(_)) || self.handle().expect(SPENT).wait_for(timeout)
+    }
+
+    /// Gives the bytes that it moved, which are `done_len` if that was at once, and the `T`.
+    #[inline(always)]
+    pub(super) fn wait(self, done_len: usize) -> (Result<usize>, T) {
+        match self {
+            Self::Done(value) => (Ok(done_len), value),
+            Self::Started(handle) => {
+                let (outcome, value) = handle.wait();
+                (outcome.result.map(|()| outcome.len), value)
+            }
+            Self::Spent => spent(),
+        }
+    }
+
+    /// Takes it once it is complete, so that waiting for it returns at once.
+    #[inline]
+    pub(super) fn poll_take(&mut self, context: &Context<'_>) -> Poll<Self> {
+        if let Some(handle) = self.handle() {
+            ready!(handle.poll_finished(context));
+        }
+        Poll::Ready(std::mem::replace(self, Self::Spent))
+    }
+}
+
+#[cold]
+fn spent() -> ! {
+    panic!("{SPENT}")
+}
+
+/// Nothing points to a `T` that is here, and it is never pinned.
+impl<T> Unpin for State<T> {}
+
+/// A flush, a close or an atomic operation, which yields a `T`. Await it, or
+/// [`wait`](Self::wait) for it.
+///
+/// Dropping it lets the operation carry on as the worker makes progress.
+#[must_use = "an operation is not known to have succeeded until it is complete"]
+pub struct Request<T: 'static = ()>(pub(super) State<T>);
 
 impl Request {
     pub(super) fn start(worker: &Rc<Shared>, start: impl FnOnce(&mut Engine, Active)) -> Self {
@@ -44,35 +96,35 @@ impl Request {
 impl<T> Request<T> {
     /// Whether [`wait`](Self::wait) would return at once. Makes no progress.
     #[inline]
+    #[must_use]
     pub fn is_complete(&self) -> bool {
-        match &self.0 {
-            State::Done(_) => true,
-            State::Started(handle) => handle.is_finished(),
-        }
+        self.0.is_complete()
     }
 
     /// Makes progress until it is complete or `timeout` has passed, and says which.
     pub fn wait_for(&self, timeout: Duration) -> bool {
-        match &self.0 {
-            State::Done(_) => true,
-            State::Started(handle) => handle.wait_for(timeout),
-        }
+        self.0.wait_for(timeout)
     }
 
     /// Makes progress until it is complete.
     #[inline(always)]
     pub fn wait(self) -> Result<T> {
-        match self.0 {
-            State::Done(value) => Ok(value),
-            State::Started(handle) => {
-                let (outcome, value) = handle.wait();
-                outcome.result.map(|()| value)
-            }
-        }
+        let (result, value) = self.0.wait(0);
+        result.map(|_| value)
     }
 }
 
-/// A get, a stream receive or the receive of an active message, and the buffer that it owns.
+impl<T> Future for Request<T> {
+    type Output = Result<T>;
+
+    #[inline]
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        self.0.poll_take(context).map(|state| Self(state).wait())
+    }
+}
+
+/// A get, a stream receive or the receive of an active message, and the buffer that it owns. Await
+/// it, or [`wait`](Self::wait) for it.
 ///
 /// Dropping it cancels a stream receive that has taken nothing. Anything else carries on, and its
 /// bytes are lost.
@@ -90,36 +142,25 @@ impl<B: RecvBuffer> ReadRequest<B> {
 
     /// Whether [`wait`](Self::wait) would return at once. Makes no progress.
     #[inline]
+    #[must_use]
     pub fn is_complete(&self) -> bool {
-        match &self.state {
-            State::Done(_) => true,
-            State::Started(handle) => handle.is_finished(),
-        }
+        self.state.is_complete()
     }
 
     /// Makes progress until it is complete or `timeout` has passed, and says which.
     pub fn wait_for(&self, timeout: Duration) -> bool {
-        match &self.state {
-            State::Done(_) => true,
-            State::Started(handle) => handle.wait_for(timeout),
-        }
+        self.state.wait_for(timeout)
     }
 
     /// Completes a stream receive that has taken nothing as `Canceled`, and says whether it did.
     pub fn cancel(&self) -> bool {
-        matches!(&self.state, State::Started(handle) if handle.cancel())
+        self.state.handle().is_some_and(Handle::cancel)
     }
 
     /// Makes progress until it is complete. Gives the number of bytes, and the buffer.
     #[inline(always)]
     pub fn wait(self) -> (Result<usize>, B) {
-        let (result, mut buffer) = match self.state {
-            State::Done(buffer) => (Ok(self.len), buffer),
-            State::Started(handle) => {
-                let (outcome, buffer) = handle.wait();
-                (outcome.result.map(|()| outcome.len), buffer)
-            }
-        };
+        let (result, mut buffer) = self.state.wait(self.len);
         if let Ok(len) = result {
             // SAFETY: it succeeds only when that many bytes are in its buffer.
             #[allow(unsafe_code)]
@@ -128,6 +169,15 @@ impl<B: RecvBuffer> ReadRequest<B> {
             }
         }
         (result, buffer)
+    }
+}
+
+impl<B: RecvBuffer> Future for ReadRequest<B> {
+    type Output = (Result<usize>, B);
+
+    #[inline]
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        self.state.poll_take(context).map(|state| Self { state, len: self.len }.wait())
     }
 }
 

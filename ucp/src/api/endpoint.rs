@@ -2,18 +2,19 @@
 
 use std::cell::Cell;
 use std::fmt;
+use std::hash::{Hash, Hasher};
 use std::rc::Rc;
 
 use ucs::Error;
 use ucs::slab::Key;
 use uct::{Started, Ticket};
 
-use super::request::SendState;
+use super::completion::State;
 use super::shared::Shared;
 use super::slot::Handle;
 use super::{ReadRequest, RecvBuffer, Request, SendBuffer, SendRequest};
 use crate::data::Datatype;
-use crate::engine::{Active, Engine, Notice, other_half};
+use crate::engine::{Active, Engine, Notice, Topic, other_half};
 
 /// Where operations on one peer go. Its messages are matched there in the order in which they
 /// were sent.
@@ -59,7 +60,7 @@ impl Endpoint {
             match bytes
                 .and_then(|(link, bytes)| inline(&mut self.worker.engine.borrow_mut(), link, bytes))
             {
-                Some(Started::Done) => SendState::Sent(buffer),
+                Some(Started::Done) => State::Done(buffer),
                 Some(Started::Pending(ticket)) => self.await_ticket(ticket, buffer),
                 None => self.start_send(tag, buffer, start),
             },
@@ -67,12 +68,12 @@ impl Endpoint {
     }
 
     #[inline(never)]
-    fn await_ticket<B: SendBuffer>(&self, ticket: Ticket, buffer: B) -> SendState<B> {
+    fn await_ticket<B: SendBuffer>(&self, ticket: Ticket, buffer: B) -> State<B> {
         // The bytes are copied, and no code of the user's may run and make progress before the
         // ticket is waited for.
         let (handle, send) = Handle::start(&self.worker, 0, buffer, |_| Datatype::EMPTY);
         self.worker.with_engine(|engine| engine.await_ticket(self.key, ticket, send));
-        SendState::Started(handle)
+        State::Started(handle)
     }
 
     #[inline(never)]
@@ -81,16 +82,18 @@ impl Endpoint {
         tag: u64,
         buffer: B,
         start: impl FnOnce(&mut Engine, Key, Active),
-    ) -> SendState<B> {
+    ) -> State<B> {
         let (handle, send) = Handle::sending(&self.worker, tag, buffer);
         self.submit(|engine, key| start(engine, key, send));
-        SendState::Started(handle)
+        State::Started(handle)
     }
 
     /// Appends `buffer` to the stream that the peer receives on its endpoint to us.
     ///
     /// Our n-th endpoint to a worker and its n-th to ours share a stream in each direction, as do
     /// a client and its server. A stream has no message boundaries.
+    ///
+    /// If the request is dropped, the bytes are still sent.
     pub fn stream_send<B: SendBuffer>(&self, buffer: B) -> SendRequest<B> {
         SendRequest(self.start_send(0, buffer, Engine::stream_send))
     }
@@ -98,11 +101,15 @@ impl Endpoint {
     /// Receives as much of the stream as has arrived, and at least one byte if there is room.
     ///
     /// After the last byte of a peer that has closed or failed, it fails with the cause.
+    ///
+    /// If the request is dropped, the bytes that it has taken are lost, and no others.
     pub fn stream_recv<B: RecvBuffer>(&self, buffer: B) -> ReadRequest<B> {
         self.take_bytes(1, buffer)
     }
 
     /// Like [`stream_recv`](Self::stream_recv), but waits until `buffer` is full.
+    ///
+    /// If the request is dropped once it has taken a byte, it goes on to take and lose them all.
     pub fn stream_recv_exact<B: RecvBuffer>(&self, buffer: B) -> ReadRequest<B> {
         self.take_bytes(usize::MAX, buffer)
     }
@@ -116,7 +123,8 @@ impl Endpoint {
     /// Completes once the endpoint is connected, its earlier puts, gets and atomics have taken
     /// effect, and its earlier messages have left or been announced.
     ///
-    /// It fails if the target has refused one of those puts or atomics.
+    /// It fails if the target has refused one of those puts or atomics. If the request is dropped,
+    /// the flush carries on, and nothing reports that.
     pub fn flush(&self) -> Request {
         Request::flush(&self.worker, Some(self.key))
     }
@@ -130,7 +138,8 @@ impl Endpoint {
     /// receives are canceled.
     ///
     /// It fails if something was lost, or if nothing advanced for `UCX_CLOSE_TIMEOUT`. With nothing
-    /// left to flush, it does not wait for the peer.
+    /// left to flush, it does not wait for the peer. If the request is dropped, the close carries
+    /// on.
     pub fn close(self) -> Request {
         Request::start(&self.worker, |engine, close| engine.close(self.key, close))
     }
@@ -145,6 +154,19 @@ impl Endpoint {
     /// with the same error.
     pub fn error(&self) -> Option<Error> {
         self.worker.engine.borrow().state.endpoints.get(self.key)?.error().cloned()
+    }
+
+    /// Waits until the endpoint has failed, or has been closed through another handle, and gives
+    /// the [`error`](Self::error). Dropping the future loses nothing.
+    pub async fn closed(&self) -> Error {
+        let watch = || {
+            if let Some(endpoint) = self.worker.engine.borrow().state.endpoints.get_mut(self.key) {
+                endpoint.is_watched = true;
+            }
+        };
+        let (Ok(error) | Err(error)) =
+            self.worker.until(Topic::Ended(self.key), || self.error(), watch).await;
+        error
     }
 
     /// Has `handler` called once, during progress, when the endpoint has failed. It replaces an
@@ -185,6 +207,12 @@ impl PartialEq for Endpoint {
 }
 
 impl Eq for Endpoint {}
+
+impl Hash for Endpoint {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        (Rc::as_ptr(&self.worker), self.key).hash(hasher);
+    }
+}
 
 impl Drop for Endpoint {
     fn drop(&mut self) {

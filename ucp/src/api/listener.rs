@@ -9,6 +9,7 @@ use ucs::slab::Key;
 
 use super::shared::Shared;
 use super::{Endpoint, Worker};
+use crate::engine::Topic;
 use crate::wireup::Petition;
 
 impl Worker {
@@ -35,8 +36,7 @@ impl Worker {
     /// Accepts a client, from the listener of any worker. The endpoint can be used at once, and
     /// fails with `ConnectionReset` once the client has closed its own.
     pub fn accept(&self, request: ConnectionRequest) -> Result<Endpoint> {
-        let key = self.shared.with_engine(|engine| engine.accept(request.0))?;
-        Ok(Endpoint::new(&self.shared, key))
+        request.accept(&self.shared)
     }
 }
 
@@ -55,7 +55,22 @@ impl Listener {
 
     /// The oldest request that the worker's progress has found. Makes no progress.
     pub fn next_request(&self) -> Option<ConnectionRequest> {
-        self.worker.engine.borrow_mut().next_petition(self.key).map(ConnectionRequest)
+        self.worker.engine.borrow().next_petition(self.key).map(ConnectionRequest)
+    }
+
+    /// Waits until [`next_request`](Self::next_request) gives one. Dropping the future loses
+    /// nothing.
+    ///
+    /// # Errors
+    /// `Canceled` once the worker has been dropped.
+    pub async fn next_request_async(&self) -> Result<ConnectionRequest> {
+        self.worker.until(Topic::Petition, || self.next_request(), || ()).await
+    }
+
+    /// Waits for a request, and has the listener's own worker [accept](Worker::accept) it, whoever
+    /// it is from. Dropping the future loses nothing.
+    pub async fn accept(&self) -> Result<Endpoint> {
+        self.next_request_async().await?.accept(&self.worker)
     }
 }
 
@@ -83,6 +98,11 @@ impl ConnectionRequest {
 
     /// Has the client's endpoint fail with `Rejected`.
     pub fn reject(self) {}
+
+    fn accept(self, worker: &Rc<Shared>) -> Result<Endpoint> {
+        let key = worker.with_engine(|engine| engine.accept(self.0))?;
+        Ok(Endpoint::new(worker, key))
+    }
 }
 
 impl fmt::Debug for Listener {

@@ -2,7 +2,9 @@
 
 mod am;
 mod buffer;
+mod cell;
 mod completion;
+mod driver;
 mod endpoint;
 mod generic;
 mod listener;
@@ -11,7 +13,10 @@ mod request;
 mod rma;
 mod shared;
 mod slot;
+#[cfg(any(feature = "futures-io", feature = "tokio"))]
+mod stream;
 mod tag;
+mod waiters;
 mod worker;
 
 pub use am::{AmMessage, AmOptions};
@@ -23,5 +28,7 @@ pub use listener::{ConnectionRequest, Listener};
 pub use multi::{MultiRecv, Placement, Released};
 pub use request::{RecvError, RecvRequest, SendRequest};
 pub use rma::{Atomic, Word};
+#[cfg(any(feature = "futures-io", feature = "tokio"))]
+pub use stream::Stream;
 pub use tag::Message;
 pub use worker::{Worker, WorkerBuilder};

@@ -3,7 +3,9 @@
 
 use std::fmt;
 use std::ops::Range;
+use std::pin::Pin;
 use std::rc::Rc;
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use ucs::Result;
@@ -15,7 +17,7 @@ use super::slot::Handle;
 use super::{RecvError, Worker};
 use crate::TagInfo;
 use crate::data::Datatype;
-use crate::engine::Outcome;
+use crate::engine::{Outcome, Topic};
 use crate::tag::Placed;
 
 impl Worker {
@@ -25,6 +27,8 @@ impl Worker {
     /// It retires when it has less room left than [`min_multi_recv`](Self::min_multi_recv), or
     /// none, or when a message does not fit the room left. That message goes whole to the next
     /// receive. Only a message that is longer than an empty buffer is truncated.
+    ///
+    /// If the result is dropped, it takes no more messages, and those in it are lost.
     pub fn tag_recv_multi<B: AsMut<[u8]> + 'static>(
         &self,
         tag: u64,
@@ -93,11 +97,12 @@ struct Posting {
 impl Posting {
     #[inline]
     fn next(&self, size: usize) -> Option<Placement> {
-        self.worker
-            .engine
-            .borrow_mut()
-            .next_placed(self.key)
-            .map(|placed| Placement::new(placed, size))
+        self.worker.engine.borrow().next_placed(self.key).map(|placed| Placement::new(placed, size))
+    }
+
+    fn release<B>(&self, size: usize, (outcome, buffer): (Outcome, B)) -> Released<B> {
+        let unread = std::iter::from_fn(|| self.next(size)).collect();
+        Released { buffer, canceled: outcome.result.is_err(), unread }
     }
 }
 
@@ -107,7 +112,7 @@ impl Drop for Posting {
     }
 }
 
-/// A posted multi-receive buffer.
+/// A posted multi-receive buffer. Awaiting it is like [`wait`](Self::wait).
 ///
 /// Dropping it takes it out of matching, and loses the messages in it. Its buffer is dropped once
 /// nothing is landing there.
@@ -125,10 +130,19 @@ impl<B> MultiRecv<B> {
     pub fn next_message(&self) -> Option<(Placement, &[u8])> {
         let placement = self.posting.next(self.memory.len)?;
         let Range { start, end } = placement.range;
-        // SAFETY: the range is within the buffer, which lives as long as `self`, and the engine
-        // has finished with it.
+        // SAFETY: the range is within the buffer, which is given back only after the last
+        // completion and the end of this borrow, and the engine has finished with it.
         let bytes = unsafe { std::slice::from_raw_parts(self.memory.base.add(start), end - start) };
         Some((placement, bytes))
+    }
+
+    /// Waits until [`next_message`](Self::next_message) gives one, or gives `None` once the buffer
+    /// is released and all have been given. Dropping the future loses nothing.
+    pub async fn next_message_async(&self) -> Option<(Placement, &[u8])> {
+        let Posting { worker, key } = &self.posting;
+        let find = || self.next_message().map(Some).or_else(|| self.is_released().then_some(None));
+        let watch = || worker.engine.borrow().watch_multi(*key);
+        worker.until(Topic::Placed(*key), find, watch).await.ok().flatten()
     }
 
     /// Whether it has retired and all its messages have finished, so that [`wait`](Self::wait)
@@ -144,7 +158,7 @@ impl<B> MultiRecv<B> {
     }
 
     /// Releases it as canceled, unless it has been released. While a transfer is landing in it,
-    /// this fails with `Busy` and changes nothing: make progress and try again.
+    /// this fails with `Busy` and changes nothing: try again after the next message.
     pub fn cancel(&self) -> Result<()> {
         Ok(self.posting.worker.with_engine(|engine| engine.cancel_multi(self.posting.key))?)
     }
@@ -152,9 +166,17 @@ impl<B> MultiRecv<B> {
     /// Makes progress until it is released, and gives the buffer back.
     pub fn wait(self) -> Released<B> {
         let Self { posting, handle, memory } = self;
-        let (outcome, buffer) = handle.wait();
-        let unread = std::iter::from_fn(|| posting.next(memory.len)).collect();
-        Released { buffer, canceled: outcome.result.is_err(), unread }
+        posting.release(memory.len, handle.wait())
+    }
+}
+
+impl<B> Future for MultiRecv<B> {
+    type Output = Released<B>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Released<B>> {
+        let finished = ready!(self.handle.poll(context));
+        // This takes every completion, so `next_message` never leads to the buffer again.
+        Poll::Ready(self.posting.release(self.memory.len, finished))
     }
 }
 

@@ -1,44 +1,36 @@
 //! The handles of operations in progress.
 
 use std::fmt;
+use std::pin::Pin;
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use ucs::{Error, Result, Status};
 
+use super::completion::State;
 use super::slot::Handle;
 use super::{RecvBuffer, SendBuffer};
 use crate::TagInfo;
 use crate::engine::Outcome;
 
-/// A send or a put, and the buffer that it owns.
+/// A send or a put, and the buffer that it owns. Await it, or [`wait`](Self::wait) for it.
 ///
 /// Dropping it lets the send carry on as the worker makes progress, and drops the buffer after
 /// that. Forgetting it does the same but leaks.
 #[must_use = "a send is not known to have left this process until it is complete"]
-pub struct SendRequest<B: SendBuffer>(pub(super) SendState<B>);
-
-pub(super) enum SendState<B: 'static> {
-    /// It went at once, and needed no slot.
-    Sent(B),
-    Started(Handle<B>),
-}
+pub struct SendRequest<B: SendBuffer>(pub(super) State<B>);
 
 impl<B: SendBuffer> SendRequest<B> {
     /// Whether [`wait`](Self::wait) would return at once. Makes no progress.
     #[inline]
+    #[must_use]
     pub fn is_complete(&self) -> bool {
-        match &self.0 {
-            SendState::Sent(_) => true,
-            SendState::Started(handle) => handle.is_finished(),
-        }
+        self.0.is_complete()
     }
 
     /// Makes progress until the send is complete or `timeout` has passed, and says which.
     pub fn wait_for(&self, timeout: Duration) -> bool {
-        match &self.0 {
-            SendState::Sent(_) => true,
-            SendState::Started(handle) => handle.wait_for(timeout),
-        }
+        self.0.wait_for(timeout)
     }
 
     /// Asks that a tagged message that no receive has matched be withdrawn, or an active message
@@ -47,7 +39,7 @@ impl<B: SendBuffer> SendRequest<B> {
     /// The send still has one outcome, which may need the peer's answer: `Canceled` if the message
     /// will never be received, success if it has been or can be, or the endpoint's error.
     pub fn cancel(&self) {
-        if let SendState::Started(handle) = &self.0 {
+        if let Some(handle) = self.0.handle() {
             handle.cancel_send();
         }
     }
@@ -58,27 +50,33 @@ impl<B: SendBuffer> SendRequest<B> {
     /// send does it mean that the peer has received it.
     #[inline(always)]
     pub fn wait(self) -> (Result<()>, B) {
-        match self.0 {
-            SendState::Sent(buffer) => (Ok(()), buffer),
-            SendState::Started(handle) => {
-                let (outcome, buffer) = handle.wait();
-                (outcome.result, buffer)
-            }
-        }
+        let (result, buffer) = self.0.wait(0);
+        (result.map(drop), buffer)
     }
 }
 
-/// A receive, and the buffer that it owns.
+impl<B: SendBuffer> Future for SendRequest<B> {
+    type Output = (Result<()>, B);
+
+    #[inline]
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        self.0.poll_take(context).map(|state| Self(state).wait())
+    }
+}
+
+/// A receive, and the buffer that it owns. Await it, or [`wait`](Self::wait) for it.
 ///
-/// Dropping it cancels it if no message has matched it. If one has, that message is lost: use
-/// [`cancel`](Self::cancel) and then [`wait`](Self::wait) where that matters. Forgetting it leaks
-/// the buffer, and the receive stays posted.
+/// Dropping it cancels it if no message has matched it. If one has, that message is lost. Where
+/// that matters, give a timeout or `select!` only `&mut` of it, and afterwards
+/// [`cancel`](Self::cancel) it and take its outcome. Forgetting it leaks the buffer, and the
+/// receive stays posted.
 #[must_use = "dropping a receive cancels it"]
 pub struct RecvRequest<B: RecvBuffer>(pub(super) Handle<B>);
 
 impl<B: RecvBuffer> RecvRequest<B> {
     /// Whether [`wait`](Self::wait) would return at once. Makes no progress.
     #[inline]
+    #[must_use]
     pub fn is_complete(&self) -> bool {
         self.0.is_finished()
     }
@@ -99,7 +97,11 @@ impl<B: RecvBuffer> RecvRequest<B> {
     /// An unmatched receive belongs to no peer, so no peer's death ends this wait.
     #[inline(always)]
     pub fn wait(self) -> (Result<TagInfo, RecvError>, B) {
-        let (outcome, mut buffer) = self.0.wait();
+        Self::conclude(self.0.wait())
+    }
+
+    #[inline(always)]
+    fn conclude((outcome, mut buffer): (Outcome, B)) -> (Result<TagInfo, RecvError>, B) {
         let result = RecvError::outcome(outcome);
         if let Ok(info) = result {
             // SAFETY: a receive succeeds only when the whole message is in its buffer.
@@ -109,6 +111,15 @@ impl<B: RecvBuffer> RecvRequest<B> {
             }
         }
         (result, buffer)
+    }
+}
+
+impl<B: RecvBuffer> Future for RecvRequest<B> {
+    type Output = (Result<TagInfo, RecvError>, B);
+
+    #[inline]
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        self.0.poll(context).map(Self::conclude)
     }
 }
 
@@ -160,6 +171,12 @@ impl From<RecvError> for Error {
             RecvError::Canceled => Self::new(Status::Canceled, error.to_string()),
             RecvError::Failed(error) => error,
         }
+    }
+}
+
+impl From<RecvError> for std::io::Error {
+    fn from(error: RecvError) -> Self {
+        Error::from(error).into()
     }
 }
 

@@ -90,7 +90,7 @@ impl Endpoint {
     }
 
     /// Writes `buffer` to `address`. It is complete once the buffer is free again, and has taken
-    /// effect once a later flush is complete.
+    /// effect once a later flush is complete. If the request is dropped, it still takes effect.
     #[inline(always)]
     pub fn put<B: SendBuffer>(&self, key: &RemoteKey, address: u64, buffer: B) -> SendRequest<B> {
         self.send(
@@ -103,6 +103,8 @@ impl Endpoint {
     }
 
     /// Reads `len` bytes at `address` to the start of `buffer`.
+    ///
+    /// If the request is dropped, the get carries on, and the buffer is dropped after it.
     #[inline]
     pub fn get<B: RecvBuffer>(
         &self,
@@ -135,7 +137,7 @@ impl Endpoint {
     }
 
     /// Applies `atomic` to the word at `address`. It has taken effect once a later flush is
-    /// complete.
+    /// complete. If the request is dropped, it still takes effect.
     #[inline]
     pub fn atomic<T: Word>(&self, key: &RemoteKey, address: u64, atomic: Atomic<T>) -> Request {
         if self.atomic_direct(key, address, atomic).is_some() {
@@ -145,6 +147,8 @@ impl Endpoint {
     }
 
     /// Applies `atomic` to the word at `address`, and yields what the word held.
+    ///
+    /// If the request is dropped, it still takes effect, and that value is lost.
     #[inline]
     pub fn atomic_fetch<T: Word>(
         &self,

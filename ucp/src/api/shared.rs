@@ -11,20 +11,25 @@ use ucs::slab::Key;
 use ucs::time::Spin;
 
 use super::AmMessage;
+use super::cell::EngineCell;
 use super::slot::Slot;
+use super::waiters::Waiters;
 use crate::Context;
-use crate::engine::{Engine, Notice, Request};
+use crate::engine::{Engine, Notice, Request, Then, Topic};
+
+pub(super) const SPENT: &str = "a request was used after its future had given its outcome";
 
 pub(super) type AmHandler = Rc<RefCell<dyn FnMut(AmMessage)>>;
 pub(super) type ErrorHandler = Box<dyn FnOnce(Error)>;
 
 pub(super) struct Shared {
-    pub(super) engine: RefCell<Engine>,
+    pub(super) engine: EngineCell,
     pub(super) pool: Pool,
     in_callback: Cell<bool>,
     in_handler: Cell<bool>,
     pub(super) am_handlers: RefCell<FxHashMap<u16, AmHandler>>,
     pub(super) error_handlers: RefCell<FxHashMap<Key, ErrorHandler>>,
+    pub(super) waiters: Waiters,
     pub(super) context: Context,
 }
 
@@ -47,12 +52,13 @@ impl Drop for Running<'_> {
 impl Shared {
     pub(super) fn new(context: Context, engine: Engine) -> Rc<Self> {
         Rc::new(Self {
-            engine: RefCell::new(engine),
+            engine: EngineCell::new(engine),
             pool: Pool::new(size_of::<Slot>()),
             in_callback: Cell::new(false),
             in_handler: Cell::new(false),
             am_handlers: RefCell::default(),
             error_handlers: RefCell::default(),
+            waiters: Waiters::default(),
             context,
         })
     }
@@ -112,7 +118,16 @@ impl Shared {
                         handler(error);
                     }
                 }
-                Some(_) => {}
+                Some(Notice::Wake(topic)) => {
+                    drop(engine);
+                    self.waiters.wake(topic);
+                }
+                Some(Notice::Petition) => {
+                    drop(engine);
+                    self.waiters.wake(Topic::Petition);
+                }
+                #[cfg(feature = "capi")]
+                Some(Notice::Glance(_)) => {}
             }
             count += 1;
         }
@@ -125,6 +140,7 @@ impl Shared {
         deadline: Option<Instant>,
         request: &Request,
     ) -> bool {
+        assert!(!matches!(request.then().get(), Then::Spent), "{SPENT}");
         let mut spin = Spin::default();
         while !request.is_finished() {
             // A busy call may have copied megabytes, so it is followed by a look at the time too.

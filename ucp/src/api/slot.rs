@@ -9,12 +9,14 @@ use std::mem::{ManuallyDrop, MaybeUninit};
 use std::ptr::NonNull;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
-use super::shared::Shared;
+use super::shared::{SPENT, Shared};
+use super::waiters::Seat;
 use super::{RecvBuffer, SendBuffer};
 use crate::data::Datatype;
-use crate::engine::{Active, Callback, Outcome, Request};
+use crate::engine::{Active, Callback, Outcome, Request, Then, Topic};
 use crate::memory::Mapped;
 
 /// Holds a buffer's handle. A larger one, such as a long array, is boxed.
@@ -45,20 +47,28 @@ fn request_of(slot: NonNull<Slot>) -> NonNull<Request> {
     unsafe { slot.byte_add(std::mem::offset_of!(Slot, request)).cast() }
 }
 
+/// # Safety
+/// The slot holds a `B`, which nothing will use there again.
+#[inline(always)]
+unsafe fn take_buffer<B>(slot: NonNull<Slot>) -> B {
+    // SAFETY: `Handle::start` wrote it this way, and the caller says that it is still there.
+    unsafe {
+        if fits_inline::<B>() {
+            storage_of::<B>(slot).read()
+        } else {
+            *Box::from_raw(storage_of::<*mut B>(slot).read())
+        }
+    }
+}
+
 /// Takes the buffer out of a slot, and returns the slot to its pool.
 ///
 /// # Safety
 /// The slot is `worker`'s and holds a `B`, and neither the engine nor a handle will use it again.
 #[inline(always)]
 unsafe fn vacate<B>(worker: &Shared, slot: NonNull<Slot>) -> B {
-    // SAFETY: `Handle::start` wrote it this way, and the caller says that it is still there.
-    let buffer = unsafe {
-        if fits_inline::<B>() {
-            storage_of::<B>(slot).read()
-        } else {
-            *Box::from_raw(storage_of::<*mut B>(slot).read())
-        }
-    };
+    // SAFETY: the caller makes the same promise.
+    let buffer = unsafe { take_buffer(slot) };
     // SAFETY: the slot came from this pool and is now unused.
     unsafe { worker.pool.put_back(slot.cast()) };
     buffer
@@ -174,9 +184,9 @@ impl<B> Handle<B> {
     /// Cancels the request if it is a receive that has taken nothing, and says whether it was.
     pub(super) fn cancel(&self) -> bool {
         // The engine is busy only if a generic datatype has used the worker, and is unwinding.
-        let Ok(mut engine) = self.worker.engine.try_borrow_mut() else { return false };
-        // SAFETY: the request is this worker's, and lives as long as its handle.
-        unsafe { engine.cancel_receive(request_of(self.slot)) }
+        !self.worker.engine.is_borrowed()
+            // SAFETY: the request is this worker's, and lives as long as its handle.
+            && unsafe { self.worker.engine.borrow_mut().cancel_receive(request_of(self.slot)) }
     }
 
     pub(super) fn cancel_send(&self) {
@@ -199,11 +209,49 @@ impl<B> Handle<B> {
             (outcome, vacate(&worker, this.slot))
         }
     }
+
+    /// A request has one owner, and so its topic one seat.
+    fn seat(&self) -> Seat {
+        Seat { topic: Topic::Finished(request_of(self.slot).addr().get()), number: 0 }
+    }
+
+    /// Ready when the request has finished.
+    pub(super) fn poll_finished(&self, context: &Context<'_>) -> Poll<()> {
+        let then = self.request().then();
+        assert!(!matches!(then.get(), Then::Spent), "{SPENT}");
+        let find = || self.is_finished().then_some(());
+        self.worker.poll((context, self.seat()), find, || then.set(Then::Wake))
+    }
+
+    /// Like [`wait`](Self::wait), but it must leave a handle behind. That gets a request that never
+    /// finishes, so the paths of finished requests need no check for it.
+    pub(super) fn poll(&mut self, context: &Context<'_>) -> Poll<(Outcome, B)> {
+        ready!(self.poll_finished(context));
+        // SAFETY: the request has finished and has no callback. Being spent, the slot is known to
+        // hold no buffer, and the engine never gets its new request.
+        unsafe {
+            let taken = (self.request().take_outcome(), take_buffer(self.slot));
+            let _never_started = Request::start(request_of(self.slot), 0, Datatype::EMPTY);
+            self.request().then().set(Then::Spent);
+            Poll::Ready(taken)
+        }
+    }
 }
+
+/// The buffer is in the slot, and is never pinned.
+impl<B> Unpin for Handle<B> {}
 
 impl<B> Drop for Handle<B> {
     fn drop(&mut self) {
         let worker = Rc::as_ptr(&self.worker).cast();
+        // A waker is dropped last, since it may make progress.
+        let _waker = match self.request().then().get() {
+            _ if self.is_finished() => None,
+            // SAFETY: the slot holds nothing, and this was its handle.
+            Then::Spent => return unsafe { self.worker.pool.put_back(self.slot.cast()) },
+            Then::Wake => self.worker.waiters.leave(self.seat()),
+            _ => None,
+        };
         if self.is_finished() || self.cancel() {
             // SAFETY: it has finished, has no callback, and this was its handle.
             unsafe { discard::<B>(request_of(self.slot), worker) };

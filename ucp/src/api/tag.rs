@@ -1,5 +1,6 @@
 //! Tagged messages: sending, receiving and probing.
 
+use std::cell::Cell;
 use std::fmt;
 use std::rc::Rc;
 
@@ -8,14 +9,18 @@ use ucs::slab::Key;
 
 use super::shared::Shared;
 use super::slot::{Handle, run_borrowed};
+use super::waiters::OnDrop;
 use super::{Endpoint, RecvBuffer, RecvError, RecvRequest, SendBuffer, SendRequest, Worker};
 use crate::TagInfo;
+use crate::engine::Topic;
 
 impl Endpoint {
     /// Sends `buffer` with `tag`.
     ///
     /// A short message completes without the peer's help, while that has room for it. A long one
     /// completes only after a receive has matched it.
+    ///
+    /// If the request is dropped, the message is still sent.
     #[inline(always)]
     pub fn tag_send<B: SendBuffer>(&self, tag: u64, buffer: B) -> SendRequest<B> {
         self.send(
@@ -27,6 +32,8 @@ impl Endpoint {
     }
 
     /// Like [`tag_send`](Self::tag_send), but completes only after a receive has matched it.
+    ///
+    /// If the request is dropped, the message is still sent.
     pub fn tag_send_sync<B: SendBuffer>(&self, tag: u64, buffer: B) -> SendRequest<B> {
         SendRequest(
             self.start_send(tag, buffer, |engine, key, send| engine.tag_send(key, true, send)),
@@ -45,6 +52,8 @@ impl Endpoint {
 impl Worker {
     /// Receives the earliest message, from any peer, whose tag equals `tag` in the bits that are
     /// set in `mask`.
+    ///
+    /// If the request is dropped, it is canceled, and a message that has already matched it is lost.
     #[inline(always)]
     pub fn tag_recv<B: RecvBuffer>(&self, tag: u64, mask: u64, buffer: B) -> RecvRequest<B> {
         let (handle, receive) = Handle::receiving(&self.shared, tag, buffer);
@@ -71,14 +80,41 @@ impl Worker {
 
     /// The message that [`tag_recv`](Self::tag_recv) would match now. Makes no progress.
     pub fn tag_probe(&self, tag: u64, mask: u64) -> Option<TagInfo> {
-        self.shared.engine.borrow_mut().tag_probe(tag, mask)
+        self.shared.engine.borrow().tag_probe(tag, mask)
     }
 
     /// Like [`tag_probe`](Self::tag_probe), but takes the message, so that no other receive can
     /// match it.
     pub fn tag_claim(&self, tag: u64, mask: u64) -> Option<Message> {
-        let (arrival, info) = self.shared.engine.borrow_mut().tag_claim(tag, mask)?;
+        let (arrival, info) = self.shared.engine.borrow().tag_claim(tag, mask)?;
         Some(Message { worker: self.shared.clone(), arrival: Some(arrival), info })
+    }
+
+    /// Waits until [`tag_probe`](Self::tag_probe) finds a message. Dropping the future loses
+    /// nothing.
+    pub async fn tag_probe_async(&self, tag: u64, mask: u64) -> Result<TagInfo> {
+        self.until_arrival((tag, mask), || self.tag_probe(tag, mask)).await
+    }
+
+    /// Waits until [`tag_claim`](Self::tag_claim) takes a message. Dropping the future loses
+    /// nothing, so this suits `select!` and messages of unknown length.
+    pub async fn tag_claim_async(&self, tag: u64, mask: u64) -> Result<Message> {
+        self.until_arrival((tag, mask), || self.tag_claim(tag, mask)).await
+    }
+
+    async fn until_arrival<T>(
+        &self,
+        pattern: (u64, u64),
+        find: impl FnMut() -> Option<T>,
+    ) -> Result<T> {
+        let (number, was_posted) = (self.shared.waiters.next_number(), Cell::new(false));
+        let watch = |is_watched| {
+            if was_posted.replace(is_watched) || is_watched {
+                self.shared.engine.borrow().watch_tag(pattern, number, is_watched);
+            }
+        };
+        let _unwatch = OnDrop(|| watch(false));
+        self.shared.until(Topic::Probe(number), find, || watch(true)).await
     }
 }
 
@@ -98,7 +134,7 @@ impl Message {
         self.info
     }
 
-    /// Receives it.
+    /// Receives it. If the request is dropped, the message is lost.
     pub fn recv<B: RecvBuffer>(mut self, buffer: B) -> RecvRequest<B> {
         self.start(buffer)
     }

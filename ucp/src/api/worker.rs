@@ -100,6 +100,8 @@ impl Worker {
     }
 
     /// [`Endpoint::flush`] on every endpoint. It fails if one of them has lost something.
+    ///
+    /// If the request is dropped, the flush carries on.
     pub fn flush(&self) -> Request {
         Request::flush(&self.shared, None)
     }
@@ -119,7 +121,11 @@ impl Worker {
     /// Prepares to sleep on [`event_fd`](Self::event_fd), once [`progress`](Self::progress) has
     /// returned 0. Returns false if there is work after all, or the [`signal`](Self::signal) was
     /// raised. After any other call on the worker or its handles, arm it again.
+    ///
+    /// # Errors
+    /// `Unsupported` without wakeup, and `Busy` while the worker has a [`driver`](Self::driver).
     pub fn arm(&self) -> Result<bool> {
+        self.check_undriven()?;
         self.shared.engine.borrow_mut().arm()
     }
 
@@ -140,6 +146,8 @@ impl Worker {
 impl Drop for Worker {
     fn drop(&mut self) {
         self.shared.with_engine(Engine::shut_down);
+        self.shared.waiters.is_over.set(true);
+        self.shared.waiters.wake_all();
         // They may hold handles, which would keep the engine alive.
         drop((self.shared.am_handlers.take(), self.shared.error_handlers.take()));
     }

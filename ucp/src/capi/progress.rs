@@ -94,6 +94,7 @@ impl Entered<'_> {
                 Notice::Glance(glance) => self.on_glance(glance),
                 Notice::EndpointFailed(key) => self.on_failure(key),
                 Notice::Petition => self.on_petition(),
+                Notice::Wake(_) => {}
             }
             count += 1;
         }

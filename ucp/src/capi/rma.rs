@@ -253,10 +253,13 @@ pub(super) extern "C" fn ucp_atomic_op_nbx(
 #[inline(always)]
 fn flush(worker: &Worker, only: Option<Key>, param: Param) -> StatusPtr {
     let mut worker = worker.enter();
-    if !param.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL) && worker.engine.is_flushed(only) {
+    let is_flushed = worker.engine.is_flushed(only);
+    if is_flushed && !param.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL) {
         return StatusPtr::DONE;
     }
-    worker.start((param, 0, Buffer::EMPTY), |engine, flush| engine.flush(only, flush))
+    worker.start((param, 0, Buffer::EMPTY), |engine, flush| {
+        if is_flushed { engine.state.work.finish(flush) } else { engine.flush(only, flush) }
+    })
 }
 
 #[unsafe(no_mangle)]

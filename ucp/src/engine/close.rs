@@ -4,7 +4,7 @@ use ucs::config::Value;
 use ucs::slab::Key;
 use ucs::{Error, error, log};
 
-use super::{Active, Engine, Line, Sequel, Step, Task, Timer, Way, other_half};
+use super::{Active, Engine, Line, Sequel, Step, Task, Timer, Topic, Way, other_half};
 use crate::data::Datatype;
 
 impl Engine {
@@ -127,6 +127,9 @@ impl Engine {
         }
         let way = std::mem::replace(&mut endpoint.way, Way::Ended(error.clone()));
         let (pair, is_reply) = (endpoint.pair, endpoint.is_reply);
+        if endpoint.is_watched {
+            state.work.wake(Topic::Ended(key));
+        }
         std::mem::take(&mut endpoint.early)
             .for_each(|request| state.work.fail(request, error.clone()));
         if let Way::Linked(link_key) = way

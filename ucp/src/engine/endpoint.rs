@@ -59,6 +59,8 @@ pub(crate) struct EndpointState {
     pub(crate) is_reply: bool,
     /// The user has begun to close it.
     pub(crate) closing: bool,
+    /// A future waits for it to end.
+    pub(crate) is_watched: bool,
 }
 
 impl EndpointState {
@@ -76,6 +78,7 @@ impl EndpointState {
             handles: 0,
             is_reply: false,
             closing: false,
+            is_watched: false,
         }
     }
 
@@ -252,7 +255,7 @@ impl Engine {
             _ => return endpoint.early.push(request),
         };
         let line = match request.step {
-            Step::Send(_) | Step::SendBytes => {
+            Step::Send(_) | Step::SendBytes { .. } => {
                 request.remote = other_half(endpoint.pair);
                 Line::Sends
             }

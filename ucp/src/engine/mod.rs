@@ -25,8 +25,8 @@ pub(crate) use endpoint::{EndpointState, Endpoints, TIED, Way, other_half};
 pub(crate) use link::{Line, Link, Peer, Release};
 pub(crate) use outlet::{Outlet, Sent};
 pub(crate) use receive::{Landing, Violation};
-pub(crate) use request::{Active, Callback, Operation, Outcome, Queue, Request};
-pub(crate) use state::{Notice, State};
+pub(crate) use request::{Active, Callback, Operation, Outcome, Queue, Request, Then};
+pub(crate) use state::{Notice, State, Topic};
 pub(crate) use step::{Kind, Rma, Step, Urge};
 pub(crate) use timer::{Timer, Timers};
 use ucs::config::Value;
@@ -249,6 +249,7 @@ impl Engine {
                 Task::Continue(sequel, outcome) => self.carry_on(sequel, outcome),
                 Task::Connect(endpoint) => self.advance_connect(endpoint, false),
                 Task::Hangup(endpoint, error) => self.end_endpoint(endpoint, error),
+                Task::Wake(topic) => self.state.notices.push_back(Notice::Wake(topic)),
                 Task::Regrant => self.state.regrant(),
             }
         }

@@ -153,11 +153,15 @@ pub(crate) struct Callback {
 
 /// What follows when a request has finished.
 #[derive(Clone, Copy)]
-pub(super) enum Then {
+pub(crate) enum Then {
     Nothing,
     Call(Callback),
     /// It is one of the engine's own.
     Continue(Sequel),
+    /// A future waits for it. Unlike a callback, that does not keep it from being freed at once.
+    Wake,
+    /// It will never finish: it only stands in for one whose outcome a future has given.
+    Spent,
 }
 
 #[repr(C)]
@@ -218,6 +222,11 @@ impl Request {
     /// Sets the callback of a front's request that has not finished.
     pub(crate) fn set_callback(&self, callback: Callback) {
         self.then.set(Then::Call(callback));
+    }
+
+    /// What follows when it has finished. A front may change that until then.
+    pub(crate) fn then(&self) -> &Cell<Then> {
+        &self.then
     }
 
     /// Takes back the callback of a front's request that has not finished.
@@ -283,6 +292,10 @@ impl Active {
     #[inline]
     pub(crate) fn is(&self, request: NonNull<Request>) -> bool {
         self.0 == request
+    }
+
+    pub(super) fn address(&self) -> usize {
+        self.0.addr().get()
     }
 
     #[inline(always)]

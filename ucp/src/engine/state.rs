@@ -39,6 +39,24 @@ pub(crate) enum Notice {
     EndpointFailed(Key),
     /// A listener has another connection request.
     Petition,
+    Wake(Topic),
+}
+
+/// What a future can wait for. Wakers are the user's code, so the front keeps them.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum Topic {
+    /// The request at this address finishes.
+    Finished(usize),
+    /// A message passes the probe with this number.
+    Probe(u64),
+    /// A message finishes in this multi-receive buffer, or it is released.
+    Placed(Key),
+    /// An active message for this id finds no handler.
+    Unhandled(u16),
+    /// This endpoint fails or closes.
+    Ended(Key),
+    /// Any listener has another connection request.
+    Petition,
 }
 
 pub(crate) struct State {

@@ -61,8 +61,8 @@ pub(crate) enum Step {
     /// A send waits for its stripes, and for their acknowledgement unless it has that.
     Striped { acknowledged: bool },
 
-    /// Bytes of a stream are to go.
-    SendBytes,
+    /// Bytes of a stream are to go, or else the mark of its end.
+    SendBytes { is_end: bool },
     /// A receive takes bytes of a stream, until it has a multiple of `unit` and no more wait.
     TakeBytes { unit: usize },
 

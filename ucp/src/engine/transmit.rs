@@ -85,7 +85,9 @@ impl Engine {
             Step::Pull => return self.pull(key, request),
             Step::Stream { len } => return rndv::stream(&mut self.outlet(key), request, len),
             Step::Stripe { start } => return rndv::stripe(&mut self.outlet(key), request, start),
-            Step::SendBytes => return stream::send_bytes(&mut self.outlet(key), request),
+            Step::SendBytes { is_end: false } => {
+                return stream::send_bytes(&mut self.outlet(key), request);
+            }
             Step::Rma(rma) => return Ok(self.plan_rma(key, rma, request)),
             Step::Software(rma) => return self.send_software(key, rma, request),
             Step::Native { .. } | Step::Emulate { .. } => return self.issue_native(key, request),
@@ -99,6 +101,7 @@ impl Engine {
             Step::Abandon(status) => {
                 Frame::Abandon(wire::Abandon { status: status_to_wire(status) })
             }
+            Step::SendBytes { is_end: true } => Frame::Bytes(wire::Bytes { pair: remote }),
             Step::Goodbye => Frame::Goodbye(Goodbye { pair: remote }),
             Step::Refuse(status) => {
                 Frame::Refused(Refused { name: remote, status: status_to_wire(status) })

@@ -10,7 +10,7 @@ use ucs::slab::Key;
 use ucs::{Error, Status, log};
 
 use super::request::{OK, Then};
-use super::{Active, Callback, Outcome, Queue, Request, Step};
+use super::{Active, Callback, Outcome, Queue, Request, Step, Topic};
 use crate::data::Datatype;
 use crate::message::Spares;
 
@@ -65,6 +65,7 @@ pub(crate) enum Task {
     Hangup(Key, Error),
     /// Memory has come free that starved peers may have.
     Regrant,
+    Wake(Topic),
 }
 
 pub(crate) struct Work {
@@ -89,6 +90,12 @@ impl Work {
     pub(crate) fn schedule(&mut self, task: Task) {
         self.pending = true;
         self.tasks.push_back(task);
+    }
+
+    /// Has the front wake the futures that wait for `topic`.
+    #[cold]
+    pub(crate) fn wake(&mut self, topic: Topic) {
+        self.schedule(Task::Wake(topic));
     }
 
     #[inline]
@@ -133,7 +140,7 @@ impl Work {
                 self.pending = true;
                 request.publish(OK, Some(&mut self.callbacks));
             }
-            Then::Continue(_) => self.finish_carefully(request),
+            _ => self.finish_carefully(request),
         }
     }
 
@@ -166,6 +173,9 @@ impl Work {
         }
         if let Some(cause) = request.cause.take_if(|_| !self.keeps_causes) {
             log_cause(&cause);
+        }
+        if let Then::Wake = then {
+            self.wake(Topic::Finished(request.address()));
         }
         let has_callback = matches!(then, Then::Call(_));
         self.pending |= has_callback;

@@ -139,11 +139,9 @@ impl Engine {
     }
 
     /// Finishes `flush` once all that has been started on `endpoint`, or on the worker, has left
-    /// this process, and its puts and atomics have taken effect.
+    /// this process, and its puts and atomics have taken effect. The caller has just found that
+    /// [`is_flushed`](Self::is_flushed) does not hold.
     pub(crate) fn flush(&mut self, only: Option<Key>, flush: Active) {
-        if self.is_flushed(only) {
-            return self.state.work.finish(flush);
-        }
         let keys = if only.is_some() { only.as_slice() } else { &self.state.endpoints.busy };
         let keys = SmallVec::<[Key; 16]>::from_slice(keys);
         let whole = self.state.waiting.next_key();

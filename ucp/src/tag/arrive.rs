@@ -3,7 +3,7 @@
 use ucs::slab::Key;
 
 use super::{Posted, TagInfo};
-use crate::engine::{Active, State, Step, Task, Violation};
+use crate::engine::{Active, State, Step, Task, Topic, Violation};
 use crate::message::Pending;
 use crate::wire::{Announce, EagerSync, Offer};
 
@@ -31,18 +31,23 @@ impl State {
 
     #[inline]
     fn find_match(&mut self, info: TagInfo) -> Option<Match> {
-        while !self.tags.buffers.is_empty()
-            && let &Posted::Many(buffer) = self.tags.matcher.peek_posted(info.tag)?
-        {
-            if let Some(offset) = self.reserve(buffer, info.len) {
-                return Some(Match::Room(buffer, offset));
+        loop {
+            while !self.tags.buffers.is_empty()
+                && let &Posted::Many(buffer) = self.tags.matcher.peek_posted(info.tag)?
+            {
+                if let Some(offset) = self.reserve(buffer, info.len) {
+                    return Some(Match::Room(buffer, offset));
+                }
+            }
+            match self.tags.matcher.take_posted(info.tag)? {
+                Posted::One(mut receive) => {
+                    (receive.tag, receive.len, receive.step) = (info.tag, info.len, Step::Receive);
+                    return Some(Match::Receive(receive));
+                }
+                Posted::Probe(number) => self.work.wake(Topic::Probe(number)),
+                Posted::Many(_) => unreachable!("a multi-receive buffer has been looked for"),
             }
         }
-        let Posted::One(mut receive) = self.tags.matcher.take_posted(info.tag)? else {
-            unreachable!("a multi-receive buffer has been looked for")
-        };
-        (receive.tag, receive.len, receive.step) = (info.tag, info.len, Step::Receive);
-        Some(Match::Receive(receive))
     }
 
     /// The earliest posted receive that matches, told what it has matched.

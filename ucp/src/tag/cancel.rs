@@ -96,6 +96,7 @@ impl State {
             match posted {
                 Posted::One(receive) => self.work.fail(receive, error.clone()),
                 Posted::Many(buffer) => self.retire(buffer, Some(error.clone())),
+                Posted::Probe(_) => {}
             }
         }
     }

@@ -28,6 +28,8 @@ enum Posted {
     One(Active),
     /// A multi-receive buffer, which keeps its place until it retires.
     Many(Key),
+    /// A future that waits to probe. The first message that it matches wakes it, and goes on.
+    Probe(u64),
 }
 
 #[derive(Default)]

@@ -7,7 +7,7 @@ use ucs::slab::Key;
 use ucs::{Error, Result, Status};
 
 use super::{Posted, TagInfo};
-use crate::engine::{Active, Engine, Outcome, Sequel, State, Step};
+use crate::engine::{Active, Engine, Outcome, Sequel, State, Step, Topic};
 
 /// A buffer retires after so many empty messages, whose completions would otherwise have no bound.
 const MAX_EMPTY_MESSAGES: usize = 1 << 16;
@@ -24,8 +24,10 @@ pub(super) struct Multi {
     request: Option<Active>,
     tag: u64,
     mask: u64,
-    size: usize,
-    min_free: usize,
+    /// The most bytes that can be used without it retiring. `None` if any message retires it.
+    limit: Option<usize>,
+    /// The same, but zero while a future waits, so that the short path need not ask.
+    short_limit: usize,
     used: usize,
     empty_messages: usize,
     /// The transfers into it that have not ended.
@@ -33,6 +35,7 @@ pub(super) struct Multi {
     is_retired: bool,
     /// Nobody will ask for its completions.
     is_forgotten: bool,
+    is_watched: bool,
     placed: VecDeque<Placed>,
 }
 
@@ -42,13 +45,13 @@ impl State {
     #[inline]
     pub(super) fn place_expected(&mut self, tag: u64, payload: &[u8]) -> bool {
         let Some(&Posted::Many(key)) = self.tags.matcher.first_posted(tag) else { return false };
-        let Some(Multi { request: Some(whole), size, used, min_free, placed, .. }) =
+        let Some(Multi { request: Some(whole), used, short_limit, placed, .. }) =
             self.tags.buffers.get_mut(key)
         else {
             return false;
         };
         let (offset, len) = (*used, payload.len());
-        let stays = len > 0 && (*size - offset).saturating_sub(len) >= (*min_free).max(1);
+        let stays = len > 0 && offset + len <= *short_limit;
         if !stays || whole.data.unpack(offset, payload).is_err() {
             return false;
         }
@@ -62,13 +65,13 @@ impl State {
     #[inline]
     pub(super) fn reserve(&mut self, key: Key, len: usize) -> Option<usize> {
         let buffer = self.tags.buffers.get_mut(key)?;
-        let (offset, left) = (buffer.used, buffer.size - buffer.used);
+        let (offset, left) = (buffer.used, buffer.request.as_ref()?.data.len() - buffer.used);
         let fits = len <= left || offset == 0;
         if fits {
             (buffer.used, buffer.landing) = (offset + len.min(left), buffer.landing + 1);
             buffer.empty_messages += usize::from(len == 0);
         }
-        let is_spent = buffer.size - buffer.used < buffer.min_free.max(1);
+        let is_spent = buffer.limit.is_none_or(|limit| buffer.used > limit);
         if !fits || is_spent || buffer.empty_messages == MAX_EMPTY_MESSAGES {
             self.retire(key, None);
         }
@@ -87,10 +90,17 @@ impl State {
         self.release_if_done(key);
     }
 
+    /// Follows each change that a future could be waiting for.
     #[inline]
     fn release_if_done(&mut self, key: Key) {
-        let buffer = self.tags.buffers.get_mut(key);
-        let Some(buffer) = buffer.filter(|b| b.is_retired && b.landing == 0) else { return };
+        let Some(buffer) = self.tags.buffers.get_mut(key) else { return };
+        if std::mem::take(&mut buffer.is_watched) {
+            buffer.short_limit = buffer.limit.unwrap_or(0);
+            self.work.wake(Topic::Placed(key));
+        }
+        if !buffer.is_retired || buffer.landing > 0 {
+            return;
+        }
         if let Some(request) = buffer.request.take() {
             self.work.finish(request);
         }
@@ -114,9 +124,9 @@ impl State {
     #[inline]
     pub(super) fn place_whole(&mut self, key: Key, offset: usize, tag: u64, payload: &[u8]) {
         let buffer = self.tags.buffers.get_mut(key);
-        let Some(Multi { request: Some(whole), size, .. }) = buffer else { return };
+        let Some(Multi { request: Some(whole), .. }) = buffer else { return };
         let copied = whole.data.unpack(offset, payload);
-        let result = if payload.len() > *size { Err(Status::Truncated) } else { copied };
+        let result = if payload.len() > whole.data.len() { Err(Status::Truncated) } else { copied };
         self.on_placed(
             key,
             offset,
@@ -143,18 +153,19 @@ impl Engine {
     /// Posts the contiguous buffer of `request`, for the tag that it holds. The front must
     /// [`forget_multi`](Self::forget_multi) the result in the end.
     pub(crate) fn tag_recv_multi(&mut self, mask: u64, min_free: usize, request: Active) -> Key {
-        let (tag, size) = (request.tag, request.data.len());
+        let (tag, limit) = (request.tag, request.data.len().checked_sub(min_free.max(1)));
         let key = self.state.tags.buffers.insert(Multi {
             request: Some(request),
             tag,
             mask,
-            size,
-            min_free,
+            limit,
+            short_limit: limit.unwrap_or(0),
             used: 0,
             empty_messages: 0,
             landing: 0,
             is_retired: false,
             is_forgotten: false,
+            is_watched: false,
             placed: VecDeque::new(),
         });
         self.state.tags.matcher.post(tag, mask, Posted::Many(key));
@@ -172,6 +183,13 @@ impl Engine {
     #[inline]
     pub(crate) fn next_placed(&mut self, key: Key) -> Option<Placed> {
         self.state.tags.buffers.get_mut(key)?.placed.pop_front()
+    }
+
+    /// Has the next change to a buffer wake its futures.
+    pub(crate) fn watch_multi(&mut self, key: Key) {
+        if let Some(buffer) = self.state.tags.buffers.get_mut(key) {
+            (buffer.is_watched, buffer.short_limit) = (true, 0);
+        }
     }
 
     /// Releases a buffer as canceled, or fails with `Busy` while a transfer is landing in it.

@@ -56,6 +56,15 @@ impl Engine {
         Some(state.arrivals.get(*state.tags.matcher.peek_unexpected(tag, mask)?)?.info)
     }
 
+    /// Has the next message that matches wake the probe `number`, or with `false` no longer.
+    pub(crate) fn watch_tag(&mut self, (tag, mask): (u64, u64), number: u64, is_watched: bool) {
+        let matcher = &mut self.state.tags.matcher;
+        matcher.unpost(tag, mask, |posted| matches!(posted, Posted::Probe(n) if *n == number));
+        if is_watched {
+            matcher.post(tag, mask, Posted::Probe(number));
+        }
+    }
+
     /// Takes the arrival that a receive would match out of matching, for
     /// [`deliver`](Self::deliver).
     pub(crate) fn tag_claim(&mut self, tag: u64, mask: u64) -> Option<(Key, TagInfo)> {

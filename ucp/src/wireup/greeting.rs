@@ -141,7 +141,9 @@ impl State {
         };
         if let Some(endpoint) = endpoint.filter(is_ours) {
             self.link(key)?.inlet_of.retain(|other| *other != endpoint);
-            self.end_inlet(endpoint, error!(ConnectionReset, "the peer has closed its endpoint"));
+            let error = error!(ConnectionReset, "the peer has closed its endpoint");
+            self.complete_stream(endpoint, error.clone());
+            self.end_inlet(endpoint, error);
         }
         Ok(())
     }
