@@ -121,6 +121,11 @@ pub trait MemoryDomain: Send + Sync {
     /// Allocates `len` zeroed bytes to which peers with the key have `access`.
     fn allocate(&self, len: usize, access: Access) -> Result<Allocation>;
 
+    /// Like [`allocate`](Self::allocate), with the hints of `params`, whose dma-buf is ignored.
+    fn allocate_with(&self, len: usize, params: RegisterParams) -> Result<Allocation> {
+        self.allocate(len, params.access)
+    }
+
     /// Gives the device, and peers with the key, access to the caller's memory.
     ///
     /// # Safety

@@ -58,6 +58,8 @@ pub use memory::{
 pub use selection::{Discovery, discover};
 pub use shm::{RingSize, ShmConfig};
 pub use tcp::{AddressFamily, TcpConfig};
+pub use ucs::config::{Auto, NameList, Settings, Size};
+pub use ucs::{Error, Result, Status};
 
 /// What the test suite reaches into. Nothing here is stable.
 #[cfg(feature = "internals")]

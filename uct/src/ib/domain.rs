@@ -71,8 +71,12 @@ impl MemoryDomain for VerbsDomain {
     }
 
     fn allocate(&self, len: usize, access: Access) -> Result<Allocation> {
+        self.allocate_with(len, access.into())
+    }
+
+    fn allocate_with(&self, len: usize, params: RegisterParams) -> Result<Allocation> {
         let (pages, memory) = private_pages(len)?;
-        let params = RegisterParams { local_write: true, ..access.into() };
+        let params = RegisterParams { local_write: true, dmabuf: None, ..params };
         // SAFETY: the registration owns the pages, which nothing else refers to.
         unsafe { Ok(Allocation::new(self.region(memory, params, Some(pages))?)) }
     }

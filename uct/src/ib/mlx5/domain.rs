@@ -86,9 +86,13 @@ impl MemoryDomain for DevxDomain {
     }
 
     fn allocate(&self, len: usize, access: Access) -> Result<Allocation> {
+        self.allocate_with(len, access.into())
+    }
+
+    fn allocate_with(&self, len: usize, params: RegisterParams) -> Result<Allocation> {
         let (pages, memory) = private_pages(len)?;
-        let Some(range) = range_of(memory) else { return self.plain().allocate(len, access) };
-        let params = RegisterParams { local_write: true, ..access.into() };
+        let Some(range) = range_of(memory) else { return self.plain().allocate_with(len, params) };
+        let params = RegisterParams { local_write: true, dmabuf: None, ..params };
         // SAFETY: the registration owns the pages, which nothing else refers to.
         unsafe {
             let mut registered = Registered::new(&self.0, memory, range, &params)?;
