@@ -100,6 +100,9 @@ impl Card {
 
 impl Address {
     /// Reads what [`as_bytes`](Self::as_bytes) gave. Padding after it is ignored.
+    ///
+    /// # Errors
+    /// If the bytes are cut short, damaged, or of another format version.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         Card::unpack(bytes)?;
         Ok(Self(bytes[..OVERHEAD + FORMAT.open(bytes)?.len()].to_vec()))
@@ -108,6 +111,20 @@ impl Address {
     /// The packed form, to carry to another process.
     pub fn as_bytes(&self) -> &[u8] {
         &self.0
+    }
+}
+
+impl AsRef<[u8]> for Address {
+    fn as_ref(&self) -> &[u8] {
+        self.as_bytes()
+    }
+}
+
+impl TryFrom<&[u8]> for Address {
+    type Error = ucs::Error;
+
+    fn try_from(bytes: &[u8]) -> Result<Self> {
+        Self::from_bytes(bytes)
     }
 }
 

@@ -61,6 +61,7 @@ ucs::choice! {
 
 /// The size from which messages use rendezvous.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct RndvThreshold {
     /// To a peer on this host.
     pub intra: Auto<Size>,

@@ -30,6 +30,9 @@ struct Shared {
 
 impl Context {
     /// Opens the built-in transports that `config` selects.
+    ///
+    /// # Errors
+    /// If a setting is out of range or names an unknown transport, or if no device is left.
     pub fn new(config: Config) -> Result<Self> {
         let components = uct::components(&config.uct);
         Self::with_components(config, &components)

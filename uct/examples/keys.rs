@@ -25,6 +25,12 @@ struct Pair {
 }
 
 impl Pair {
+    fn connect(owner: &Resource, peer: &Resource) -> Result<Self> {
+        let params = InterfaceParams::default();
+        let (owner, mut peer) = (owner.open(&params)?, peer.open(&params)?);
+        Ok(Self { endpoint: peer.connect(&owner.address())?, owner, peer })
+    }
+
     /// Starts an operation of the peer's as soon as there is room, and polls both sides until it
     /// has completed. Returns what an event brought for it.
     fn run(
@@ -83,16 +89,12 @@ impl Pair {
 }
 
 fn show(owner: &Resource, peer: &Resource) -> Result<()> {
-    let (attributes, params) = (owner.domain.query(), InterfaceParams::default());
-    let (owners, mut peers) = (owner.open(&params)?, peer.open(&params)?);
-    let endpoint = peers.connect(&owners.address())?;
-    let mut pair = Pair { owner: owners, peer: peers, endpoint };
-
+    let (attributes, mut pair) = (owner.domain.query(), Pair::connect(owner, peer)?);
     let mut params = RegisterParams::from(Access::all());
     params.exportable = true;
     let buffer = owner.domain.allocate_with(LEN, params)?;
     let region = buffer.region();
-    println!("{}: {} MiB in {} chunks", owner.device, LEN >> 20, region.chunks());
+    println!("{}: {} MiB in {} chunk(s)", owner.device, LEN >> 20, region.chunks());
     let key = peer.domain.unpack_key(&region.pack_key())?;
     pair.check("ordinary", &key)?;
 
@@ -108,9 +110,8 @@ fn show(owner: &Resource, peer: &Resource) -> Result<()> {
     if attributes.exports {
         // Another process on the adapter would import it, and offer it to peers of its own.
         let imported = peer.domain.import(&region.export()?)?;
-        let mut back = pair.reversed()?;
-        back.check("exported", &owner.domain.unpack_key(&imported.pack_key())?)?;
-        pair = back.reversed()?;
+        let key = owner.domain.unpack_key(&imported.pack_key())?;
+        Pair::connect(peer, owner)?.check("exported", &key)?;
     }
     if attributes.symmetric_keys {
         // Processes that do the same in the same order get equal keys.
@@ -119,9 +120,7 @@ fn show(owner: &Resource, peer: &Resource) -> Result<()> {
         pair.check("symmetric", &peer.domain.unpack_key(&symmetric.region().pack_key())?)?;
     }
     if attributes.revocable_keys {
-        let mut packed = Vec::new();
-        region.pack_revocable_key(&mut packed)?;
-        let key = peer.domain.unpack_key(&packed)?;
+        let key = peer.domain.unpack_key(&region.pack_revocable_key()?)?;
         pair.check("revocable", &key)?;
         drop(buffer);
         let refusal = pair.get(&key, 0, 8).expect_err("a revoked key reaches nothing");
@@ -129,14 +128,6 @@ fn show(owner: &Resource, peer: &Resource) -> Result<()> {
         println!("  and is refused once its region is dropped");
     }
     Ok(())
-}
-
-impl Pair {
-    /// Has the two change places.
-    fn reversed(self) -> Result<Self> {
-        let Self { owner: mut peer, peer: owner, .. } = self;
-        Ok(Self { endpoint: peer.connect(&owner.address())?, owner, peer })
-    }
 }
 
 fn main() -> Result<()> {

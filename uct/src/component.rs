@@ -31,7 +31,7 @@ pub fn components(config: &Config) -> Vec<Box<dyn Component>> {
 }
 
 /// How far a device's peers can be.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Scope {
     /// In this process.
@@ -43,7 +43,7 @@ pub enum Scope {
 }
 
 /// A transport on one device.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Device {
     /// The transport's name.
@@ -70,7 +70,7 @@ impl fmt::Display for Device {
 }
 
 /// What a memory domain can do.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct DomainAttributes {
     /// The domain's name.
@@ -100,7 +100,7 @@ pub struct DomainAttributes {
 }
 
 /// What an interface is opened for.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct InterfaceParams {
     /// Allows [`Interface::arm`]. Over shared memory its peers then pay a fence for each message.
@@ -147,6 +147,18 @@ pub trait MemoryDomain: Send + Sync {
 
     /// Reads a key that a peer's domain of this kind packed.
     fn unpack_key(&self, packed: &[u8]) -> Result<RemoteKey>;
+}
+
+impl fmt::Debug for dyn Component {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Component").field(&self.transports()).finish()
+    }
+}
+
+impl fmt::Debug for dyn MemoryDomain {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("MemoryDomain").field(&self.query().name).finish()
+    }
 }
 
 /// A device together with its domain.

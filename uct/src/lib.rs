@@ -5,8 +5,7 @@
 //! say and emulates nothing more.
 //!
 //! ```
-//! use ucs::config::Settings;
-//! use uct::{Config, Event, InterfaceParams};
+//! use uct::{Config, Event, InterfaceParams, Settings};
 //!
 //! let config = Config::from_vars([("UCX_TLS", "self")])?;
 //! let found = uct::discover(&config, &uct::components(&config))?;
@@ -21,8 +20,49 @@
 //!     }
 //! });
 //! assert_eq!(received, b"hello");
-//! # Ok::<(), ucs::Error>(())
+//! # Ok::<(), uct::Error>(())
 //! ```
+//!
+//! No operation blocks, and nothing happens in the background. An operation is refused, is done at
+//! once, or gives a [`Ticket`] that a later [`Event`] completes. Those that copy are safe, and those
+//! that use the caller's memory where it is are `unsafe`.
+//!
+//! # Memory and keys
+//!
+//! A domain allocates or registers a [`Region`], whose packed key a peer's domain unpacks. An
+//! [`Allocation`] needs no `unsafe`, and never lends its bytes, since peers may be writing them.
+//!
+//! ```
+//! # use uct::{Access, Config, InterfaceParams, Settings, Started};
+//! # let config = Config::from_vars([("UCX_TLS", "self")])?;
+//! # let found = uct::discover(&config, &uct::components(&config))?;
+//! # let (domain, mut interface) =
+//! #     (&found.resources[0].domain, found.resources[0].open(&InterfaceParams::default())?);
+//! # let endpoint = interface.connect(&interface.address())?;
+//! let memory = domain.allocate(4096, Access::WRITE)?;
+//! let key = domain.unpack_key(&memory.region().pack_key())?;
+//! assert_eq!(interface.put(endpoint, b"hello", &key, key.start())?, Started::Done);
+//!
+//! let mut bytes = [0; 5];
+//! memory.read(0, &mut bytes)?;
+//! assert_eq!(&bytes, b"hello");
+//! # Ok::<(), uct::Error>(())
+//! ```
+//!
+//! An event's bytes are the transport's own, and cannot leave its handler:
+//!
+//! ```compile_fail,E0521
+//! fn keep(interface: &mut uct::Interface) {
+//!     let mut events = Vec::new();
+//!     interface.progress(|event| events.push(event));
+//! }
+//! ```
+//!
+//! # Adding a transport
+//!
+//! Implement [`Component`], [`MemoryDomain`] and [`Transport`], and give the component to
+//! [`discover`] beside the built-in [`components`]. Their signatures name a few types of [`ucs`].
+#![cfg_attr(not(feature = "internals"), warn(missing_debug_implementations))]
 
 mod cache;
 mod cma;
@@ -53,11 +93,16 @@ pub use interface::{
 };
 pub use memory::{
     Access, Allocation, Dmabuf, IoVec, LocalKey, MemoryKind, Region, RegisterParams, Registration,
-    RemoteKey, Segments, Span,
+    RemoteKey, Segments,
 };
+// Only for ucp, which is released together with this crate.
+#[doc(hidden)]
+pub use memory::Span;
 pub use selection::{Discovery, discover};
 pub use shm::{RingSize, ShmConfig};
 pub use tcp::{AddressFamily, TcpConfig};
+/// The tier below, some of whose types a transport of another crate needs.
+pub use ucs;
 pub use ucs::config::{Auto, NameList, Settings, Size};
 pub use ucs::{Error, Result, Status};
 

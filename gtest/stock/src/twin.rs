@@ -34,7 +34,7 @@ fn register(domain: &Arc<dyn MemoryDomain>, words: &[&str]) {
     // SAFETY: the arena stays mapped, and nothing else uses it.
     let region = unsafe { domain.register(memory, params) }.unwrap();
     if words.contains(&"revocable") {
-        region.pack_revocable_key(&mut Vec::new()).unwrap();
+        region.pack_revocable_key().unwrap();
     } else if params.exportable {
         region.export().unwrap();
     } else {

@@ -73,6 +73,7 @@ impl Worker {
     }
 
     /// Takes the oldest message for `id` that waits because there is no handler. Makes no progress.
+    #[must_use = "dropping a message discards it"]
     pub fn am_claim(&self, id: u16) -> Option<AmMessage> {
         let incoming = self.shared.engine.borrow().am_claim(id)?;
         Some(AmMessage::new(self.shared.clone(), incoming))

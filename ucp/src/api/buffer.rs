@@ -1,6 +1,7 @@
 //! What can be sent from and received into.
 #![allow(unsafe_code)]
 
+use std::fmt;
 use std::ops::Range;
 
 use uct::IoVec;
@@ -12,7 +13,7 @@ use crate::{MappedRange, Memory};
 /// [`MappedRange`], or a [`Generic`](crate::Generic).
 ///
 /// To send the same bytes several times at once, use a shared type such as `Arc<[u8]>` or
-/// `bytes::Bytes`.
+/// `bytes::Bytes`. The trait is sealed: a type of your own needs only `AsRef<[u8]>`.
 pub trait SendBuffer: sealed::Source + 'static {}
 
 /// Room that a receive can own.
@@ -20,6 +21,15 @@ pub trait SendBuffer: sealed::Source + 'static {}
 /// A `Vec<u8>`, or with the feature `bytes` a `BytesMut`, takes a message of up to its *capacity*,
 /// and on success has that message's length. The others keep their length, and have the message at
 /// their start.
+///
+/// The trait is sealed: wrap a type of your own in a [`Slice`] or a [`Generic`](crate::Generic).
+/// Shared bytes are no room:
+///
+/// ```compile_fail,E0277
+/// fn receive(worker: &ucp::Worker, shared: std::sync::Arc<[u8]>) {
+///     worker.tag_recv(1, u64::MAX, shared).wait();
+/// }
+/// ```
 pub trait RecvBuffer: sealed::Sink + 'static {}
 
 pub(super) mod sealed {
@@ -184,7 +194,7 @@ impl sealed::Sink for MappedRange {
 }
 
 /// A range of another buffer's bytes. It also lets any `AsMut<[u8]>` type be received into.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Slice<T> {
     owner: T,
     range: Range<usize>,
@@ -224,7 +234,7 @@ impl<T: AsMut<[u8]>> AsMut<[u8]> for Slice<T> {
 
 /// Several buffers that make up one message, in order. The other side's may be laid out in any
 /// way. A receive fills each part to its present length.
-#[derive(Debug)]
+#[derive(Clone)]
 pub struct Iov<T> {
     parts: Vec<T>,
     /// Where the parts' bytes are. Kept, so that reusing an `Iov` allocates nothing.
@@ -259,6 +269,24 @@ impl<T> Iov<T> {
         self.list.extend(self.parts.iter_mut().map(locate));
         // SAFETY: the caller in effect keeps the borrows of the parts and of the list.
         unsafe { Datatype::scattered(&self.list) }
+    }
+}
+
+impl<T> From<Vec<T>> for Iov<T> {
+    fn from(parts: Vec<T>) -> Self {
+        Self::new(parts)
+    }
+}
+
+impl<T> FromIterator<T> for Iov<T> {
+    fn from_iter<I: IntoIterator<Item = T>>(parts: I) -> Self {
+        Self::new(parts.into_iter().collect())
+    }
+}
+
+impl<T: fmt::Debug> fmt::Debug for Iov<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Iov").field(&self.parts).finish()
     }
 }
 

@@ -34,7 +34,7 @@ pub trait Unpack: 'static {
 
 /// Makes a [`Pack`] a buffer to send from, and an [`Unpack`] one to receive into. The other side's
 /// may be of any kind.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Generic<T>(pub T);
 
 /// # Safety

@@ -17,6 +17,9 @@ impl Worker {
     ///
     /// Anyone who can reach the socket can ask, and whoever is accepted learns the address of the
     /// accepting worker.
+    ///
+    /// # Errors
+    /// `Busy` if the address is in use, or the system's reason for refusing it.
     pub fn listen(&self, address: SocketAddr) -> Result<Listener> {
         let (key, address) = self.shared.with_engine(|engine| engine.listen(address))?;
         Ok(Listener { worker: self.shared.clone(), key, address })
@@ -35,6 +38,9 @@ impl Worker {
 
     /// Accepts a client, from the listener of any worker. The endpoint can be used at once, and
     /// fails with `ConnectionReset` once the client has closed its own.
+    ///
+    /// # Errors
+    /// If the client has already gone, which is no reason for a server to stop.
     pub fn accept(&self, request: ConnectionRequest) -> Result<Endpoint> {
         request.accept(&self.shared)
     }
@@ -54,6 +60,7 @@ impl Listener {
     }
 
     /// The oldest request that the worker's progress has found. Makes no progress.
+    #[must_use = "dropping a request rejects it"]
     pub fn next_request(&self) -> Option<ConnectionRequest> {
         self.worker.engine.borrow().next_petition(self.key).map(ConnectionRequest)
     }
@@ -69,6 +76,9 @@ impl Listener {
 
     /// Waits for a request, and has the listener's own worker [accept](Worker::accept) it, whoever
     /// it is from. Dropping the future loses nothing.
+    ///
+    /// # Errors
+    /// `Canceled` once the worker has been dropped. Any other error is about that one client.
     pub async fn accept(&self) -> Result<Endpoint> {
         self.next_request_async().await?.accept(&self.worker)
     }

@@ -126,7 +126,25 @@ pub struct MultiRecv<B: 'static> {
 impl<B> MultiRecv<B> {
     /// The next message to have finished, and its bytes, which stay readable while later ones land.
     /// Makes no progress.
+    ///
+    /// They cannot be kept once the buffer is given back:
+    ///
+    /// ```compile_fail,E0505
+    /// fn keep(posted: ucp::MultiRecv<Vec<u8>>) -> u8 {
+    ///     let (_, bytes) = posted.next_message().unwrap();
+    ///     posted.wait();
+    ///     bytes[0]
+    /// }
+    /// ```
+    /// ```compile_fail,E0502
+    /// async fn keep(mut posted: ucp::MultiRecv<Vec<u8>>) -> u8 {
+    ///     let (_, bytes) = posted.next_message().unwrap();
+    ///     (&mut posted).await;
+    ///     bytes[0]
+    /// }
+    /// ```
     #[inline]
+    #[must_use = "each message is given only once"]
     pub fn next_message(&self) -> Option<(Placement, &[u8])> {
         let placement = self.posting.next(self.memory.len)?;
         let Range { start, end } = placement.range;
@@ -148,6 +166,7 @@ impl<B> MultiRecv<B> {
     /// Whether it has retired and all its messages have finished, so that [`wait`](Self::wait)
     /// would return at once. Makes no progress.
     #[inline]
+    #[must_use]
     pub fn is_released(&self) -> bool {
         self.handle.is_finished()
     }

@@ -11,7 +11,7 @@ use crate::RemoteKey;
 use crate::data::{Datatype, Shape};
 use crate::engine::Rma;
 
-/// `u32` or `u64`: what an [`Atomic`] works on.
+/// `u32` or `u64`: what an [`Atomic`] works on. The trait is sealed.
 pub trait Word: sealed::Word {}
 
 mod sealed {
@@ -85,6 +85,9 @@ impl<T: Word> Atomic<T> {
 /// lacks the right, fails and changes nothing.
 impl Endpoint {
     /// Reads what the peer's [`Mapping::pack_key`](crate::Mapping::pack_key) gave.
+    ///
+    /// # Errors
+    /// If the bytes are cut short, damaged, or of another format version.
     pub fn unpack_key(&self, packed: &[u8]) -> Result<RemoteKey> {
         RemoteKey::unpack(&self.worker.context, packed)
     }

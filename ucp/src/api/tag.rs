@@ -79,12 +79,14 @@ impl Worker {
     }
 
     /// The message that [`tag_recv`](Self::tag_recv) would match now. Makes no progress.
+    #[must_use]
     pub fn tag_probe(&self, tag: u64, mask: u64) -> Option<TagInfo> {
         self.shared.engine.borrow().tag_probe(tag, mask)
     }
 
     /// Like [`tag_probe`](Self::tag_probe), but takes the message, so that no other receive can
     /// match it.
+    #[must_use = "dropping a claimed message discards it"]
     pub fn tag_claim(&self, tag: u64, mask: u64) -> Option<Message> {
         let (arrival, info) = self.shared.engine.borrow().tag_claim(tag, mask)?;
         Some(Message { worker: self.shared.clone(), arrival: Some(arrival), info })

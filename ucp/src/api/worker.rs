@@ -85,8 +85,9 @@ impl Worker {
     /// Makes an endpoint to the worker at `address`, which may be this one. It does not wait for
     /// the peer, and the endpoint can be used at once.
     ///
-    /// Fails, with the reason for each path, if none can reach the peer. A failure that takes
-    /// time to show fails the endpoint instead.
+    /// # Errors
+    /// `Unreachable`, with the reason for each path, if none can reach the peer. A failure that
+    /// takes time to show fails the endpoint instead.
     pub fn connect(&self, address: &Address) -> Result<Endpoint> {
         let key = self.shared.with_engine(|engine| engine.connect(address))?;
         Ok(Endpoint::new(&self.shared, key))

@@ -164,6 +164,11 @@ impl RemoteKey {
         self.0.len
     }
 
+    /// What it allows. A chosen key says everything.
+    pub fn access(&self) -> Access {
+        self.0.access
+    }
+
     /// A total order in which keys, of whichever peers, are equal only if either serves in place
     /// of the other.
     pub fn compare(&self, other: &Self) -> Ordering {

@@ -14,7 +14,7 @@ use super::{Mapped, Pages};
 use crate::{AtomicMode, Context};
 
 /// What a [`Mapping`] is for. By default peers may do everything to it.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[must_use]
 pub struct MapOptions {
     pub(super) access: Access,
@@ -209,6 +209,7 @@ impl Mapping {
     }
 
     /// The key, for a peer's [`Endpoint::unpack_key`](crate::Endpoint::unpack_key).
+    #[must_use]
     pub fn pack_key(&self) -> Vec<u8> {
         self.0.pack_key()
     }
@@ -263,6 +264,9 @@ impl Mapping {
     }
 
     /// Some of its bytes, to send from or receive into with no further registration.
+    ///
+    /// # Errors
+    /// `OutOfRange` unless it has them.
     pub fn range(&self, range: Range<usize>) -> Result<MappedRange> {
         if range.start > range.end || range.end > self.size() {
             let size = self.size();
@@ -284,6 +288,13 @@ impl fmt::Debug for Mapping {
 pub struct MappedRange {
     pub(crate) mapped: Arc<Mapped>,
     pub(crate) memory: IoVec,
+}
+
+impl MappedRange {
+    /// Its length in bytes.
+    pub fn size(&self) -> usize {
+        self.memory.len
+    }
 }
 
 impl fmt::Debug for MappedRange {

@@ -77,7 +77,7 @@ impl Engine {
                 #[allow(unsafe_code)]
                 let pin = || unsafe { domain.pin(memory, Access::READ.into()) };
                 let pin = self.state.context.making_room(pin)?;
-                pin.region().pack_revocable_key(key)?;
+                pin.region().pack_revocable_key_into(key)?;
                 hold.pins.push(pin);
                 (memory.base.expose_provenance(), domain.is_adapter())
             }

@@ -14,7 +14,7 @@ use ucs::slab::{Key, Slab};
 use crate::engine::Active;
 
 /// What a receive or a probe found.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct TagInfo {
     /// The tag that the message was sent with.

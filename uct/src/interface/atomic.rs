@@ -1,7 +1,7 @@
 //! Atomic operations on a peer's memory.
 
-/// What to do to a word.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// What to do to a word. It is exhaustive, so that a transport cannot overlook one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum AtomicOp {
     /// Adds the operand, wrapping.
     Add,
@@ -21,7 +21,7 @@ pub enum AtomicOp {
 }
 
 /// The size of a word, which must be aligned to it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Width {
     /// 32 bits. The upper half of each operand is ignored.
     U32 = 4,
@@ -30,7 +30,7 @@ pub enum Width {
 }
 
 /// One atomic operation.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Atomic {
     /// What to do.
     pub op: AtomicOp,
@@ -42,7 +42,7 @@ pub struct Atomic {
 
 bitflags::bitflags! {
     /// A set of [`AtomicOp`]s.
-    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
     pub struct AtomicOps: u8 {
         /// [`AtomicOp::Add`].
         const ADD = 1;

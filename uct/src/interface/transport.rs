@@ -22,16 +22,20 @@ use crate::{IoVec, RemoteKey, Segments};
 /// complete or landed has written all the bytes it was to write. After that, after
 /// [`Event::Closed`] or [`close`](Self::close) of its endpoint, and after the transport is
 /// dropped, its buffers are not touched.
-#[allow(missing_docs, clippy::missing_safety_doc)]
 pub unsafe trait Transport: Send {
+    /// See [`Interface::address`].
     fn address(&self) -> Vec<u8>;
 
+    /// See [`Interface::reach`].
     fn reach(&self, address: &[u8]) -> Result<Route>;
 
+    /// See [`Interface::connect`].
     fn connect(&mut self, address: &[u8]) -> Result<Endpoint>;
 
+    /// See [`Interface::close`].
     fn close(&mut self, endpoint: Endpoint);
 
+    /// See [`Interface::check`].
     fn check(&mut self, endpoint: Endpoint) -> Result<(), Status>;
 
     /// `pack` is called at most once, and only if the message is then accepted. It may panic.
@@ -45,6 +49,10 @@ pub unsafe trait Transport: Send {
         Err(Status::Unsupported)
     }
 
+    /// See [`Interface::am_zcopy`].
+    ///
+    /// # Safety
+    /// As there.
     unsafe fn am_zcopy(
         &mut self,
         endpoint: Endpoint,
@@ -55,10 +63,15 @@ pub unsafe trait Transport: Send {
         Err(Status::Unsupported)
     }
 
+    /// See [`Interface::land`].
+    ///
+    /// # Safety
+    /// As there.
     unsafe fn land(&mut self, destination: &[IoVec]) -> Result<(), Status> {
         Err(Status::NoMessage)
     }
 
+    /// See [`Interface::put`].
     fn put(
         &mut self,
         endpoint: Endpoint,
@@ -69,6 +82,10 @@ pub unsafe trait Transport: Send {
         Err(Status::Unsupported)
     }
 
+    /// See [`Interface::put_zcopy`].
+    ///
+    /// # Safety
+    /// As there.
     unsafe fn put_zcopy(
         &mut self,
         endpoint: Endpoint,
@@ -79,6 +96,7 @@ pub unsafe trait Transport: Send {
         Err(Status::Unsupported)
     }
 
+    /// See [`Interface::get`].
     fn get(
         &mut self,
         endpoint: Endpoint,
@@ -89,6 +107,10 @@ pub unsafe trait Transport: Send {
         Err(Status::Unsupported)
     }
 
+    /// See [`Interface::get_zcopy`].
+    ///
+    /// # Safety
+    /// As there.
     unsafe fn get_zcopy(
         &mut self,
         endpoint: Endpoint,
@@ -124,16 +146,20 @@ pub unsafe trait Transport: Send {
         self.check(endpoint)
     }
 
+    /// See [`Interface::service`].
     fn service(&mut self, now: Instant) {}
 
+    /// See [`Interface::poll`].
     fn poll(&mut self) -> Option<Event<'_>> {
         None
     }
 
+    /// See [`Interface::arm`].
     fn arm(&mut self) -> Result<(), Status> {
         Ok(())
     }
 
+    /// See [`Interface::event_fd`].
     fn event_fd(&self) -> Option<BorrowedFd<'_>> {
         None
     }

@@ -15,7 +15,7 @@ pub struct Endpoint(pub Key);
 
 /// Names an operation that has not completed. On each endpoint, tickets never fall, and they
 /// complete in order.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Ticket(pub u64);
 
 /// What became of an operation that was accepted.
@@ -109,7 +109,7 @@ pub enum Route {
 }
 
 /// One way of moving the bytes of an operation.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Mode {
     /// The most bytes in one operation, or 0 if the transport lacks this mode.
     pub max: usize,
@@ -118,7 +118,7 @@ pub struct Mode {
 }
 
 /// The modes of one operation.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Operation {
     /// Through the transport's own buffers: the short and bcopy forms.
     pub copy: Mode,
@@ -127,7 +127,7 @@ pub struct Operation {
 }
 
 /// What an interface can do, and how fast.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Capabilities {
     /// Active messages. For zero-copy the limit counts the payload alone.

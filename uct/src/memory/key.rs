@@ -11,7 +11,7 @@ use crate::shm::Attachment;
 
 bitflags::bitflags! {
     /// What peers may do to a region.
-    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
     pub struct Access: u8 {
         /// Get.
         const READ = 1;

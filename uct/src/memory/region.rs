@@ -12,7 +12,7 @@ use ucs::{OsContext, Result, Status, error};
 use super::{Access, IoVec, LocalKey, Span};
 
 /// Where a range lies in a dma-buf.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Dmabuf {
     /// The dma-buf, which need only stay open until the registration returns.
     pub fd: RawFd,
@@ -52,20 +52,21 @@ impl From<Access> for RegisterParams {
 }
 
 /// A domain's record of one region. Dropping it revokes all of the region's keys.
-///
-/// Each method is specified by the [`Region`] method of the same name.
-#[allow(missing_docs)]
 pub trait Registration: Send + Sync {
+    /// See [`Region::pack_key_into`].
     fn pack_key(&self, out: &mut Vec<u8>);
 
+    /// See [`Region::local_key`].
     fn local_key(&self) -> LocalKey {
         LocalKey::default()
     }
 
+    /// See [`Region::chunks`].
     fn chunks(&self) -> usize {
         1
     }
 
+    /// See [`Region::pack_revocable_key_into`].
     fn pack_revocable_key(&self, out: &mut Vec<u8>) -> Result<()> {
         self.pack_key(out);
         Ok(())
@@ -73,6 +74,7 @@ pub trait Registration: Send + Sync {
 
     fn revoke(&self) {}
 
+    /// See [`Region::export`].
     fn export(&self) -> Result<Vec<u8>> {
         Err(error!(Unsupported, "this memory domain cannot export a region"))
     }
@@ -98,6 +100,7 @@ impl Region {
     }
 
     /// The key, for a peer's [`unpack_key`](crate::MemoryDomain::unpack_key).
+    #[must_use]
     pub fn pack_key(&self) -> Vec<u8> {
         let mut packed = Vec::new();
         self.pack_key_into(&mut packed);
@@ -120,9 +123,15 @@ impl Region {
         self.registration.chunks()
     }
 
-    /// Appends a key that, once the region is dropped, is unlikely ever to name another one.
+    /// A key that, once the region is dropped, is unlikely ever to name another one.
     /// Without [`revocable_keys`](crate::DomainAttributes::revocable_keys) it is the usual key.
-    pub fn pack_revocable_key(&self, out: &mut Vec<u8>) -> Result<()> {
+    pub fn pack_revocable_key(&self) -> Result<Vec<u8>> {
+        let mut packed = Vec::new();
+        self.pack_revocable_key_into(&mut packed).map(|()| packed)
+    }
+
+    /// Appends that key to `out`.
+    pub fn pack_revocable_key_into(&self, out: &mut Vec<u8>) -> Result<()> {
         self.registration.pack_revocable_key(out)
     }
 

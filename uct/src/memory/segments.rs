@@ -5,7 +5,7 @@ use std::ops::Deref;
 use super::IoVec;
 
 /// Names a [`Region`](crate::Region) to the device that reads or writes it on this side.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct LocalKey(pub u32);
 
 /// Ranges of memory, with a key for each if the domain needs

@@ -10,7 +10,7 @@ use crate::{Atomic, AtomicOp, Width};
 
 /// A range of this process's memory, laid out as `struct iovec`. It borrows nothing: the unsafe
 /// function that takes it says how long the memory must last.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(C)]
 pub struct IoVec {
     /// The first byte.

@@ -137,7 +137,7 @@ fn key_seconds(
         with_region(owner, memory, params, |region| {
             let pack = || timed(|| Ok(region.pack_key())).map(|(_, seconds)| Some(seconds));
             let (atomic, direct) = (pack()?.filter(|_| offers.revocable_keys), pack()?);
-            let (_, indirect) = timed(|| region.pack_revocable_key(&mut Vec::new()))?;
+            let (_, indirect) = timed(|| region.pack_revocable_key())?;
             let (mut exported, mut imported) = (None, None);
             if offers.exports {
                 let (handle, seconds) = timed(|| region.export())?;

@@ -10,7 +10,7 @@ use ucs::Status;
 use uct::{Access, Atomic, AtomicOp, RegisterParams, Width};
 
 use super::control;
-use super::rig::{Arena, Rig, names, open_domain, revocable_key, settings};
+use super::rig::{Arena, Rig, names, open_domain, settings};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Kind {
@@ -126,7 +126,7 @@ fn check(case: &Case) {
     let mut imported = None;
     let packed = match case.kind {
         Kind::Direct | Kind::Symmetric => region.pack_key(),
-        Kind::Revocable => revocable_key(&region).unwrap(),
+        Kind::Revocable => region.pack_revocable_key().unwrap(),
         Kind::Imported if !owner.query().exports => {
             assert!(case.has("ksm=n") || case.has("export=n") || !control::is_on_model());
             return assert_eq!(region.export().unwrap_err().status(), Status::Unsupported);
@@ -186,7 +186,8 @@ fn mix(last: u64) {
     let mut arena = Arena::new(1000, 5 * CHUNK - 1000);
     let region = arena.register(&*rig.domain, Access::all()).unwrap();
     assert_eq!(region.chunks(), 5);
-    let keys = [region.pack_key(), revocable_key(&region).unwrap()].map(|key| rig.unpack(&key));
+    let keys =
+        [region.pack_key(), region.pack_revocable_key().unwrap()].map(|key| rig.unpack(&key));
     let (end, first) = (arena.range.end, arena.range.start.max(arena.range.end - last));
     let offered = rig.pair.near.interface.capabilities().clone();
 

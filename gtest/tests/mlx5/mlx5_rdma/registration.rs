@@ -7,8 +7,7 @@ use ucs::Status;
 use uct::{Access, IoVec, RegisterParams, Segments};
 
 use super::rig::{
-    Arena, Mapping, Rig, bytes_at, edge_words, edges, memory_at, names, open_domain, revocable_key,
-    settings,
+    Arena, Mapping, Rig, bytes_at, edge_words, edges, memory_at, names, open_domain, settings,
 };
 
 const CHUNK: u64 = 16 << 10;
@@ -141,13 +140,13 @@ fn a_revoked_key_never_names_a_later_region() {
     // The tags go round several times.
     for _ in 0..600 {
         let region = arena.register(&*rig.domain, Access::all()).unwrap();
-        let packed = revocable_key(&region).unwrap();
+        let packed = region.pack_revocable_key().unwrap();
         assert!(!revoked.contains(&names(&*rig.domain, &region.pack_key())[0]));
         assert!(names(&*rig.domain, &packed).into_iter().all(|name| revoked.insert(name)));
         first.get_or_insert(packed);
     }
     let region = arena.register(&*rig.domain, Access::all()).unwrap();
-    let key = rig.unpack(&revocable_key(&region).unwrap());
+    let key = rig.unpack(&region.pack_revocable_key().unwrap());
     let stale = rig.unpack_boundless(&first.unwrap());
     Access::all().iter().for_each(|right| rig.assert_refuses(&stale, right, arena.range.start));
     rig.assert_reaches(&key, &mut arena, CHUNK);
@@ -162,7 +161,7 @@ fn threads_share_a_domain() {
         let round = |_| {
             let region = arena.register(&*domain, Access::all()).unwrap();
             assert_eq!(region.chunks(), 4);
-            names(&*domain, &revocable_key(&region).unwrap())
+            names(&*domain, &region.pack_revocable_key().unwrap())
         };
         (0..40).flat_map(round).collect::<Vec<_>>()
     };
@@ -193,7 +192,7 @@ fn threads_are_bound_on_request() {
 fn empty_and_impossible_ranges_do_no_harm() {
     let domain = open_domain(&settings("")).unwrap();
     let empty = domain.allocate(0, Access::all()).unwrap();
-    let key = domain.unpack_key(&revocable_key(empty.region()).unwrap()).unwrap();
+    let key = domain.unpack_key(&empty.region().pack_revocable_key().unwrap()).unwrap();
     assert_eq!(key.size(), 0);
     for (start, len) in [(usize::MAX - 10, 100), (4096, usize::MAX), (1 << 62, 1 << 20)] {
         let memory = IoVec { base: std::ptr::without_provenance_mut(start), len };
@@ -207,7 +206,7 @@ fn empty_and_impossible_ranges_do_no_harm() {
 fn an_allocation_outlives_its_domain() {
     let allocation = open_domain(&settings("")).unwrap().allocate(100_000, Access::all()).unwrap();
     assert!(allocation.region().chunks() > 1);
-    revocable_key(allocation.region()).unwrap();
+    allocation.region().pack_revocable_key().unwrap();
 }
 
 #[test]
@@ -222,7 +221,7 @@ fn huge_memory_is_chunked_by_default() {
     let region = unsafe { rig.domain.register(memory_at(&range), Access::all().into()) }.unwrap();
     let cpus = ucs::topology::Topology::of_host().allowed_cpus().len();
     assert_eq!(region.chunks(), if cpus > 1 { 3 } else { 1 });
-    for packed in [region.pack_key(), revocable_key(&region).unwrap()] {
+    for packed in [region.pack_key(), region.pack_revocable_key().unwrap()] {
         let key = rig.unpack(&packed);
         for edge in edges(&range, 2 * GIB) {
             assert_eq!(rig.put(&key, edge.clone()).unwrap(), bytes_at(edge.clone()));

@@ -130,11 +130,6 @@ pub(super) fn names(domain: &dyn MemoryDomain, packed: &[u8]) -> [u32; 2] {
     [(token >> 96) as u32, (token >> 64) as u32]
 }
 
-pub(super) fn revocable_key(region: &Region) -> Result<Vec<u8>> {
-    let mut packed = Vec::new();
-    region.pack_revocable_key(&mut packed).map(|()| packed)
-}
-
 /// The near side reaches into memory that the far side has registered.
 pub(super) struct Rig {
     pub(super) pair: Pair,

@@ -8,7 +8,7 @@ use ucs::Status;
 use uct::{Access, Dmabuf, MemoryDomain, Region, RegisterParams};
 
 use super::super::control;
-use super::super::rig::{Arena, Rig, names, open_domain, revocable_key, settings};
+use super::super::rig::{Arena, Rig, names, open_domain, settings};
 use super::CHUNK;
 
 fn symmetric(domain: &dyn MemoryDomain, arena: &Arena) -> Region {
@@ -96,7 +96,7 @@ fn another_function_imports_a_region() {
     control::begin("vhca=15");
     let mut rig = Rig::new(&settings(""));
     let imported = rig.domain.import(&region.export().unwrap()).unwrap();
-    let packed = revocable_key(&imported).unwrap();
+    let packed = imported.pack_revocable_key().unwrap();
     let (key, boundless) = (rig.unpack(&packed), rig.unpack_boundless(&packed));
     rig.assert_reaches(&key, &mut arena, CHUNK);
     drop(imported);
@@ -136,7 +136,7 @@ fn on_demand_memory_and_dma_bufs_stay_in_one_piece() {
     params.on_demand = true;
     let region = arena.register(&*rig.domain, params).unwrap();
     assert_eq!(region.chunks(), 1);
-    let key = rig.unpack(&revocable_key(&region).unwrap());
+    let key = rig.unpack(&region.pack_revocable_key().unwrap());
     rig.assert_reaches(&key, &mut arena, CHUNK);
 
     let file = memfd_create("dma-buf", MemfdFlags::CLOEXEC).unwrap();

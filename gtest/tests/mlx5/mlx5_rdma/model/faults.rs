@@ -6,7 +6,7 @@ use ucs::{Result, Status};
 use uct::{Access, InterfaceParams, MemoryDomain, Region, RegisterParams};
 
 use super::super::control;
-use super::super::rig::{Arena, Rig, memory_at, open_domain, revocable_key, settings};
+use super::super::rig::{Arena, Rig, memory_at, open_domain, settings};
 use super::CHUNK;
 
 /// Runs `attempt` with the first call failing, then the second, until it makes no more. Returns
@@ -36,7 +36,7 @@ fn all_keys(
     params.symmetric = symmetric;
     let region = arena.register(domain, params)?;
     let mut keys = vec![region.pack_key()];
-    keys.extend(revocable_key(&region));
+    keys.extend(region.pack_revocable_key());
     let imported = region.export().and_then(|exported| domain.import(&exported)).ok();
     keys.extend(imported.iter().map(Region::pack_key));
     Ok((imported.into_iter().chain([region]).collect(), keys))
@@ -134,11 +134,11 @@ fn a_refusal_names_its_status_and_syndrome_and_can_be_retried() {
     let (domain, arena) = (open_domain(&settings("")).unwrap(), Arena::new(0, 4 * CHUNK));
     let region = arena.register(&*domain, Access::READ).unwrap();
     control::fail(Some(c"CREATE_MKEY"), 1);
-    let error = revocable_key(&region).unwrap_err().to_string();
+    let error = region.pack_revocable_key().unwrap_err().to_string();
     for part in ["indirect key", "CREATE_MKEY", "no resources", "status 0xf", "syndrome 0x"] {
         assert!(error.contains(part), "{error}");
     }
-    assert_eq!(revocable_key(&region).unwrap(), revocable_key(&region).unwrap());
+    assert_eq!(region.pack_revocable_key().unwrap(), region.pack_revocable_key().unwrap());
 }
 
 #[test]
