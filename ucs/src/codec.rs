@@ -80,6 +80,7 @@ pub fn append_string(bytes: &mut Vec<u8>, string: &[u8]) {
 }
 
 /// Declares a struct whose encoding is its fields in order, so reader and writer cannot differ.
+#[doc(hidden)]
 #[macro_export]
 macro_rules! record {
     ($(

@@ -52,6 +52,7 @@ impl Mul<f64> for Cost {
 
 /// A way of doing something, for the sizes that it can handle.
 #[derive(Clone, Debug)]
+#[doc(hidden)]
 pub struct Candidate<T> {
     /// What to do.
     pub choice: T,
@@ -63,6 +64,7 @@ pub struct Candidate<T> {
 
 /// The cheapest choice at each size, as ranges in rising order. Sizes that no candidate handles
 /// are left out, and of candidates with the same line the earlier wins.
+#[doc(hidden)]
 pub fn lower_envelope<T: Copy + PartialEq>(
     candidates: &[Candidate<T>],
 ) -> Vec<(RangeInclusive<usize>, T)> {

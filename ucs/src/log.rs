@@ -36,6 +36,7 @@ pub fn set_level(level: Level) {
 
 /// What [`log!`](crate::log!) calls.
 #[cold]
+#[doc(hidden)]
 pub fn write(level: Level, target: &str, message: fmt::Arguments<'_>) {
     if log::max_level() != log::LevelFilter::Off {
         let level = match level {
@@ -55,6 +56,7 @@ pub fn write(level: Level, target: &str, message: fmt::Arguments<'_>) {
 }
 
 /// Prints a report that the user has asked for to standard error, whatever the level.
+#[doc(hidden)]
 pub fn print(report: fmt::Arguments<'_>) {
     let (pid, report) = (std::process::id(), report.to_string());
     let text: String = report.lines().map(|line| format!("ucr[{pid}] {line}\n")).collect();

@@ -83,6 +83,7 @@ const SPIN_BEFORE_YIELD: Duration = Duration::from_micros(50);
 /// A busy wait that starts to yield the processor once it has gone on, in case the process that
 /// it waits for needs the same one.
 #[derive(Debug, Default)]
+#[doc(hidden)]
 pub struct Spin {
     turns: u32,
     since: Option<Instant>,
@@ -110,6 +111,7 @@ impl Spin {
 
 /// Something to do at most once in a given period.
 #[derive(Debug, Default)]
+#[doc(hidden)]
 pub struct Every {
     last: Option<Instant>,
 }

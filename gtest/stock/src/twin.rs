@@ -38,7 +38,7 @@ fn register(domain: &Arc<dyn MemoryDomain>, words: &[&str]) {
     } else if params.exportable {
         region.export().unwrap();
     } else {
-        region.pack_key();
+        drop(region.pack_key());
     }
     mark("end");
 }

@@ -31,6 +31,7 @@ const REMOTE_PEER_BANDWIDTH: f64 = 0.25;
 
 /// What the way to a device adds to the device's own costs.
 #[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
 pub struct Distance {
     /// Nanoseconds added to each access.
     pub latency_ns: f64,

@@ -72,6 +72,7 @@ pub trait Registration: Send + Sync {
         Ok(())
     }
 
+    /// See [`Region::revoke`].
     fn revoke(&self) {}
 
     /// See [`Region::export`].
