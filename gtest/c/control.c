@@ -3,6 +3,7 @@
 #include <poll.h>
 #include <pthread.h>
 #include <stdatomic.h>
+#include <unistd.h>
 
 #include "pair.h"
 
@@ -17,7 +18,20 @@ static void exchange(void) {
 static void settings_are_read_changed_and_printed(void) {
     ucp_config_t *config;
     setenv("CLIENT_UCX_MAX_RNDV_RAILS", "3", 1);
-    OK(ucp_config_read("CLIENT", NULL, &config));
+    setenv("UCX_MAX_RNDV_RAILS", "4", 1);
+    setenv("UCX_IB_SL", "4", 1);
+    setenv("UCX_TCP_KEEPCNT", "4", 1);
+    char path[] = "/tmp/ucr-conf-XXXXXX";
+    int file = mkstemp(path);
+    dprintf(file, "CLIENT_UCX_IB_SL=5\r\nUCX_TCP_KEEPCNT=5\r\nUCX_RC_RETRY_COUNT = 5 ; x\r\n");
+    OK(ucp_config_read("CLIENT", path, &config));
+    ucp_config_t *other;
+    dprintf(file, "no setting\n");
+    CHECK(ucp_config_read(NULL, path, &other) == UCS_ERR_INVALID_PARAM);
+    CHECK(close(file) == 0 && unlink(path) == 0);
+    OK(ucp_config_read(NULL, path, &other));
+    ucp_config_release(other);
+    CHECK(!unsetenv("UCX_MAX_RNDV_RAILS") && !unsetenv("UCX_IB_SL") && !unsetenv("UCX_TCP_KEEPCNT"));
     OK(ucp_config_modify(config, "PROTO_ENABLE", "y"));
     CHECK(ucp_config_modify(config, "RNDV_THRESH", "much") == UCS_ERR_INVALID_PARAM);
     char *text;
@@ -26,6 +40,8 @@ static void settings_are_read_changed_and_printed(void) {
     ucp_config_print(config, stream, NULL, UCS_CONFIG_PRINT_CONFIG);
     fclose(stream);
     CHECK(strstr(text, "UCX_MAX_RNDV_RAILS=3\n") && strstr(text, "UCX_PROTO_ENABLE=y\n"));
+    CHECK(strstr(text, "UCX_IB_SL=5\n") && strstr(text, "UCX_TCP_KEEPCNT=4\n"));
+    CHECK(strstr(text, "UCX_RC_RETRY_COUNT=5\n"));
     for (char *line = text; *line; line = strchr(line, '\n') + 1) CHECK(!strncmp(line, "UCX_", 4));
     free(text);
     ucp_config_release(config);

@@ -96,12 +96,15 @@ impl Child {
         // Code moves as a whole from one run to the next, so distances within it hold.
         let distance = (role as usize).wrapping_sub(ENTRY as usize);
         command.args(words).env(ROLE, format!("{distance} {argument}"));
+        // Under a launcher that clears the environment, the suite would start itself without end.
+        command.arg("--role-was-lost");
         Self::of(command)
     }
 
     /// Starts any program, with the channel as its standard input.
     pub fn of(mut command: Command) -> Self {
         let (ours, theirs) = UnixStream::pair().unwrap();
+        command.env("UCX_CONFIG_FILES", "n");
         let process = command.stdin(OwnedFd::from(theirs)).spawn();
         let process = process.unwrap_or_else(|error| panic!("{command:?}: {error}"));
         Self { process, channel: Channel(ours) }

@@ -129,7 +129,8 @@ ucs::settings! {
         /// A rail is left out if the best is more than this many times as fast.
         "MULTI_LANE_MAX_RATIO" max_rail_ratio: f64 = "4",
         /// Prints the lanes and protocols of each endpoint configuration to standard error.
-        "PROTO_INFO" proto_info: bool = "n",
+        /// auto does so where UCX_LOG_LEVEL is debug or trace.
+        "PROTO_INFO" proto_info: Auto<bool> = "n",
         /// How puts, gets and atomics are carried out: am has the target's worker do it, even
         /// where the transport could.
         "RMA_SCHEME" rma_scheme: RmaScheme = "auto",
@@ -156,5 +157,11 @@ ucs::settings! {
     sections {
         /// The choice of transports and devices, and their own settings.
         uct: uct::Config,
+    }
+}
+
+impl Config {
+    pub(crate) fn prints_protocols(&self) -> bool {
+        self.proto_info.value().unwrap_or(self.log_level >= Level::Debug)
     }
 }

@@ -44,7 +44,8 @@ impl Context {
         log::set_level(config.log_level);
         if !(1..=MAX_RAILS).contains(&(config.max_rails as usize)) {
             let rails = config.max_rails;
-            return Err(error!(InvalidParam, "UCX_MAX_RNDV_RAILS={rails} is not 1 to {MAX_RAILS}"));
+            let why = error!(InvalidParam, "UCX_MAX_RNDV_RAILS={rails} is not 1 to {MAX_RAILS}");
+            return Err(ucs::config::with_origin(why));
         }
         let found = uct::discover(&config.uct, components)?;
         for (transport, why) in &found.unavailable {

@@ -38,6 +38,8 @@ pub mod pool;
 #[doc(hidden)]
 pub mod sys;
 #[doc(hidden)]
+pub mod text;
+#[doc(hidden)]
 pub mod unmap;
 
 #[doc(hidden)]

@@ -2,7 +2,7 @@
 //! to standard error, filtered by `UCX_LOG_LEVEL`.
 
 use std::fmt;
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::panic::{AssertUnwindSafe, Location, catch_unwind};
 use std::sync::atomic::{AtomicU8, Ordering};
 
 crate::choice! {
@@ -37,6 +37,7 @@ pub fn set_level(level: Level) {
 /// What [`log!`](crate::log!) calls.
 #[cold]
 #[doc(hidden)]
+#[track_caller]
 pub fn write(level: Level, target: &str, message: fmt::Arguments<'_>) {
     if log::max_level() != log::LevelFilter::Off {
         let level = match level {
@@ -46,8 +47,14 @@ pub fn write(level: Level, target: &str, message: fmt::Arguments<'_>) {
             Level::Debug => log::Level::Debug,
             Level::Trace => log::Level::Trace,
         };
+        if level > log::max_level() {
+            return;
+        }
+        let (caller, mut record) = (Location::caller(), log::Record::builder());
+        record.level(level).target(target).module_path(Some(target)).args(message);
+        record.file_static(Some(caller.file())).line(Some(caller.line()));
         // Callers log in the middle of changing their state, which unwinding would leave half done.
-        let _ = catch_unwind(AssertUnwindSafe(|| log::log!(target: target, level, "{message}")));
+        let _ = catch_unwind(AssertUnwindSafe(|| log::logger().log(&record.build())));
     } else if level as u8 <= LEVEL.load(Ordering::Relaxed) {
         // One write, so that the lines of several ranks do not mix.
         let line = format!("ucr[{}] {level}: {message}\n", std::process::id());

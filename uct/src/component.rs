@@ -4,6 +4,7 @@ use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use ucs::config::with_origin;
 use ucs::{Result, error};
 
 use crate::{
@@ -175,7 +176,9 @@ impl Resource {
     /// Opens an interface on the device.
     pub fn open(&self, params: &InterfaceParams) -> Result<Interface> {
         let opened = self.domain.open_interface(&self.device, params);
-        opened.map_err(|error| error.context(format_args!("cannot open {}", self.device)))
+        opened.map_err(|error| {
+            with_origin(error).context(format_args!("cannot open {}", self.device))
+        })
     }
 }
 

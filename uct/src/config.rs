@@ -16,6 +16,8 @@ ucs::settings! {
         "TLS" transports: NameList = "all",
         /// The network devices to use, such as `lo`, `eth[0-1]` or `mlx5_0:1`.
         "NET_DEVICES" net_devices: NameList = "all",
+        /// Warns once of each UCX_* variable that names no setting.
+        "WARN_UNUSED_ENV_VARS" warn_unused_env_vars: bool = "y",
     }
     sections {
         /// The registration cache.

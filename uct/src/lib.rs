@@ -77,6 +77,7 @@ mod memory;
 mod selection;
 mod shm;
 mod tcp;
+mod unknown;
 
 pub use cache::{CacheConfig, CacheCounters, Cached, Caching, Limit, RegistrationCache};
 pub use cma::CmaConfig;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use rustix::event::{EventfdFlags, eventfd};
-use ucs::config::{NameList, Value};
+use ucs::config::{NameList, Value, with_origin};
 use ucs::{Error, OsContext, Result, error, log};
 
 use crate::ib::RC_MLX5;
@@ -84,6 +84,11 @@ fn check_descriptors() -> Result<()> {
 /// Fails if `UCX_TLS` holds an unknown name, if the settings leave nothing to use, or if
 /// descriptors have run out.
 pub fn discover(config: &Config, components: &[Box<dyn Component>]) -> Result<Discovery> {
+    config.warn_of_unknown();
+    select(config, components).map_err(with_origin)
+}
+
+fn select(config: &Config, components: &[Box<dyn Component>]) -> Result<Discovery> {
     let ours: Vec<_> = components.iter().flat_map(|c| c.transports()).copied().collect();
     check_transport_names(&config.transports, &ours)?;
     check_descriptors()?;
@@ -138,7 +143,11 @@ pub fn discover(config: &Config, components: &[Box<dyn Component>]) -> Result<Di
     if let (NameList::Only(names), false) = (&config.net_devices, network_devices.is_empty()) {
         let is_present = |name: &str| network_devices.iter().any(|d| d.eq_ignore_ascii_case(name));
         for name in names.iter().filter(|name| !is_present(name)) {
-            log!(Warn, "UCX_NET_DEVICES names {name:?}, but this host has only {present}");
+            let why = error!(
+                NoDevice,
+                "UCX_NET_DEVICES names {name:?}, but this host has only {present}"
+            );
+            log!(Warn, "{}", with_origin(why));
         }
     }
     if selected(CudaDomain::NAME) {

@@ -144,7 +144,7 @@ fn print_settings(out: &mut impl Write, config: &ucp::Config) -> io::Result<()> 
 
 fn run(flags: &Flags) -> Result<()> {
     let config = ucp::Config::from_env()?;
-    ucs::log::set_level(config.log_level);
+    config.uct.warn_of_unknown();
     let (mut out, mut printed) = (io::stdout().lock(), Ok(()));
     if flags.devices {
         printed =

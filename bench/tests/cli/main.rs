@@ -2,6 +2,7 @@
 
 mod batch;
 mod protocol;
+mod settings;
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
@@ -22,17 +23,23 @@ struct Outcome {
     err: String,
 }
 
-/// Starts `program`. Words of the form `UCX_NAME=value` go to its environment.
+/// Starts `program`, apart from the settings of this host and user.
 fn start(program: &str, words: &str) -> Running {
-    let (settings, flags): (Vec<_>, Vec<_>) =
-        words.split_whitespace().partition(|word| word.starts_with("UCX_"));
     let mut command = Command::new(program);
-    command.args(flags).env_clear().env("UCX_NET_DEVICES", "lo").env("UCX_CMA_ALLOW_PTRACE", "y");
-    command.envs(settings.iter().filter_map(|setting| setting.split_once('=')));
-    Running(command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap())
+    command.env_clear().env("UCX_NET_DEVICES", "lo").env("UCX_CMA_ALLOW_PTRACE", "y");
+    command.env("UCX_CONFIG_FILES", "n");
+    Running::of(command, words)
 }
 
 impl Running {
+    /// Words of the form `UCX_NAME=value` go to the environment, and the others are arguments.
+    fn of(mut command: Command, words: &str) -> Self {
+        let (settings, flags): (Vec<_>, Vec<_>) =
+            words.split_whitespace().partition(|word| word.starts_with("UCX_"));
+        command.args(flags).envs(settings.iter().filter_map(|setting| setting.split_once('=')));
+        Self(command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap())
+    }
+
     fn finish(mut self) -> Outcome {
         let begun = Instant::now();
         while self.0.try_wait().unwrap().is_none() {

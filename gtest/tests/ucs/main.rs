@@ -2,5 +2,6 @@
 
 mod config;
 mod formats;
+mod logging;
 mod structures;
 mod topology;

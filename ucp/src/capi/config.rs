@@ -1,11 +1,11 @@
 //! Settings, as `ucp_config_t` holds them.
 
 use std::collections::BTreeMap;
-use std::ffi::OsString;
 use std::fmt::Write;
+use std::path::Path;
 
 use ucs::config::PREFIX;
-use ucs::{OsContext, Result, Status, log};
+use ucs::{Status, log};
 
 use super::abi::{UCS_CONFIG_PRINT_CONFIG, UCS_CONFIG_PRINT_DOC, UCS_CONFIG_PRINT_HEADER};
 use super::args::{Out, Stream, Text, required, status_of};
@@ -17,28 +17,11 @@ pub(super) struct Config {
     ignored: BTreeMap<String, String>,
 }
 
-/// The `NAME=value` lines of a file, which need not exist.
-fn variables_in(path: &str) -> Result<Vec<(OsString, OsString)>> {
-    let text = match std::fs::read_to_string(path) {
-        Err(error) if error.kind() == std::io::ErrorKind::NotFound => String::new(),
-        read => read.doing(format_args!("reading {path}"))?,
-    };
-    let pairs = text.lines().filter_map(|line| line.split_once('='));
-    Ok(pairs.map(|(name, value)| (name.trim().into(), value.into())).collect())
-}
-
 #[unsafe(no_mangle)]
 extern "C" fn ucp_config_read(prefix: Text, file: Text, config: Out<Box<Config>>) -> i8 {
     status_of("ucp_config_read", || {
-        // The later of two wins: the file, then UCX_NAME, then PREFIX_UCX_NAME.
-        let mut variables = file.get().map_or(Ok(Vec::new()), |path| variables_in(&path))?;
-        variables.extend(std::env::vars_os());
-        if let Some(prefix) = prefix.get() {
-            variables.extend(std::env::vars_os().filter_map(|(name, value)| {
-                Some((name.to_str()?.strip_prefix(&*prefix)?.strip_prefix('_')?.into(), value))
-            }));
-        }
-        let settings = crate::Config::from_vars(variables)?;
+        let (prefix, file) = (prefix.get(), file.get());
+        let settings = ucs::config::load(prefix.as_deref(), file.as_deref().map(Path::new))?;
         config.write(Box::new(Config { settings, ignored: BTreeMap::new() }));
         Ok(())
     })

@@ -124,7 +124,7 @@ impl Engine {
         link.lanes = Some(lanes.into());
         link.refresh();
         self.choose_link_rails(key);
-        if is_new && self.state.context.config().proto_info {
+        if is_new && self.state.context.config().prints_protocols() {
             log::print(format_args!("{}", self.describe_link(key)));
         }
         Some(())

@@ -18,15 +18,20 @@
 //! # Ok::<(), ucs::Error>(())
 //! ```
 
+mod environment;
+mod file;
+mod host;
 mod names;
 mod value;
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 
+#[doc(hidden)]
+pub use environment::{Unknown, from_text, load, take_unknown, with_origin};
 pub use names::NameList;
 pub use value::{Auto, Size, Value};
 
-use crate::{Result, error};
+use crate::{Error, Result, error};
 
 /// What the name of every setting begins with in the environment.
 pub const PREFIX: &str = "UCX_";
@@ -45,6 +50,21 @@ pub struct Description {
     pub default: &'static str,
     /// Its present value, in a form that it would accept.
     pub value: String,
+}
+
+/// A name and a value, from the environment or from a file.
+#[derive(Clone)]
+struct Variable {
+    name: String,
+    value: OsString,
+    /// As `FILE:LINE`.
+    place: Option<String>,
+}
+
+impl Variable {
+    fn placed(&self, error: Error) -> Error {
+        self.place.iter().fold(error, Error::context)
+    }
 }
 
 /// One field of a struct of settings. [`settings!`](crate::settings) makes these.
@@ -79,12 +99,11 @@ impl<T: Value> Slot for T {
 }
 
 impl Field<'_> {
-    fn assign(&mut self, text: &OsStr) -> Result<()> {
+    fn assign(&mut self, variable: &str, text: &OsStr) -> Result<()> {
         if text.to_str().is_some_and(|text| self.slot.assign(text)) {
             return Ok(());
         }
-        let (name, syntax) = (self.name, self.slot.syntax());
-        Err(error!(InvalidParam, "{PREFIX}{name} cannot be {text:?}: it takes {syntax}"))
+        Err(error!(InvalidParam, "{variable} cannot be {text:?}: it takes {}", self.slot.syntax()))
     }
 }
 
@@ -94,9 +113,14 @@ pub trait Settings: Clone + Default {
     #[doc(hidden)]
     fn fields(&mut self) -> Vec<Field<'_>>;
 
-    /// The defaults, changed by the `UCX_*` variables of the environment.
+    /// The defaults, changed by each `ucx.conf` and then by the `UCX_*` variables of the
+    /// environment. The file is looked for in `/etc/ucx`, in `../etc/ucx` from this program or
+    /// library, in `$HOME`, in `$UCX_CONFIG_DIR` and in the working directory, and the later wins.
+    ///
+    /// A variable that names no setting draws a warning when transports are next opened, unless
+    /// other settings that have it were read this way by then.
     fn from_env() -> Result<Self> {
-        Self::from_vars(std::env::vars_os())
+        load(None, None)
     }
 
     /// The defaults, changed by these variables. Those that name no setting are ignored.
@@ -108,7 +132,7 @@ pub trait Settings: Clone + Default {
         for (variable, text) in vars {
             let name = variable.as_ref().to_str().and_then(|name| name.strip_prefix(PREFIX));
             if let Some(field) = fields.iter_mut().find(|field| Some(field.name) == name) {
-                field.assign(text.as_ref())?;
+                field.assign(&variable.as_ref().to_string_lossy(), text.as_ref())?;
             }
         }
         drop(fields);
@@ -120,7 +144,7 @@ pub trait Settings: Clone + Default {
         let upper = name.to_ascii_uppercase();
         let bare = upper.strip_prefix(PREFIX).unwrap_or(&upper);
         match self.fields().iter_mut().find(|field| field.name == bare) {
-            Some(field) => field.assign(text.as_ref()),
+            Some(field) => field.assign(&format!("{PREFIX}{bare}"), text.as_ref()),
             None => Err(error!(NoElement, "there is no setting named {name:?}")),
         }
     }

@@ -19,7 +19,7 @@ use std::sync::Arc;
 use adapter::Adapter;
 pub(crate) use adapter::RC_MLX5;
 pub use config::IbConfig;
-use ucs::config::{NameList, Value};
+use ucs::config::{NameList, Value, with_origin};
 use ucs::{Result, error, log};
 use verbs::Listed;
 
@@ -55,7 +55,8 @@ impl Component for IbComponent {
         let (mut domains, mut failure) = (Vec::new(), None);
         let adapters = verbs::list_adapters()?;
         // Other transports may take over, so the error alone could go unseen.
-        self.0.ib.validate().and(self.0.mlx5.validate()).inspect_err(|why| log!(Warn, "{why}"))?;
+        let valid = self.0.ib.validate().and(self.0.mlx5.validate());
+        valid.map_err(with_origin).inspect_err(|why| log!(Warn, "{why}"))?;
         for listed in adapters.iter().filter(|listed| self.is_wanted(listed)) {
             match self.open_domain(listed).map_err(|why| why.context(listed.name())) {
                 Ok(domain) => domains.push(domain),

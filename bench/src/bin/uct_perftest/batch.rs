@@ -1,17 +1,15 @@
 //! `-b`: files with a test on each line, as a name and then flags.
 
 use std::ffi::OsString;
-use std::io::Read;
 use std::path::Path;
 
 use clap::parser::ValueSource;
 use clap::{CommandFactory, Parser};
-use ucs::{Error, OsContext, Result, error};
+use ucs::{Error, Result, error, text};
 
 use crate::cli::Flags;
 use crate::params::Params;
 
-const MAX_FILE: u64 = 1 << 20;
 const MAX_TESTS: usize = 1 << 14;
 /// The flags that hold for a whole run.
 const NOT_IN_A_LINE: [&str; 13] = [
@@ -43,21 +41,6 @@ struct Line {
     words: Vec<String>,
 }
 
-/// Takes UTF-8, or UTF-16 with a byte-order mark. What is neither matters only outside comments.
-fn decode(bytes: &[u8]) -> String {
-    let utf16 = |unit: fn([u8; 2]) -> u16| {
-        let units: Vec<_> = bytes.as_chunks().0.iter().copied().map(unit).collect();
-        String::from_utf16_lossy(&units)
-    };
-    let text = match bytes {
-        [0xff, 0xfe, ..] => utf16(u16::from_le_bytes),
-        [0xfe, 0xff, ..] => utf16(u16::from_be_bytes),
-        _ => String::from_utf8_lossy(bytes).into_owned(),
-    };
-    // Files that were joined have a mark each.
-    text.replace('\u{feff}', "").replace("\r\n", "\n").replace('\r', "\n")
-}
-
 /// What clap has to say, without its advice on usage.
 fn complaint(error: clap::Error) -> Error {
     let text = error.to_string();
@@ -67,10 +50,7 @@ fn complaint(error: clap::Error) -> Error {
 }
 
 fn check_line(name: &str, words: &[&str]) -> Result<()> {
-    let is_not_text = |c: char| c.is_control() || c == char::REPLACEMENT_CHARACTER;
-    if let Some(word) = words.iter().chain([&name]).find(|word| word.contains(is_not_text)) {
-        return Err(error!(InvalidParam, "{word:?} is not plain UTF-8 text"));
-    }
+    words.iter().copied().chain([name]).try_for_each(text::check_plain)?;
     if name.starts_with('-') {
         return Err(error!(InvalidParam, "a line starts with the test's name, not with {name}"));
     }
@@ -93,15 +73,8 @@ fn check_line(name: &str, words: &[&str]) -> Result<()> {
 }
 
 fn read(path: &Path) -> Result<Vec<Line>> {
-    let (file, mut bytes) = (path.display(), Vec::new());
-    std::fs::File::open(path)
-        .and_then(|opened| opened.take(MAX_FILE + 1).read_to_end(&mut bytes))
-        .doing(format_args!("reading the batch file {file}"))?;
-    if bytes.len() as u64 > MAX_FILE {
-        return Err(error!(ExceedsLimit, "the batch file {file} is over 1 MiB"));
-    }
-    let mut lines = Vec::new();
-    for (text, number) in decode(&bytes).lines().zip(1..) {
+    let (file, mut lines) = (path.display(), Vec::new());
+    for (text, number) in text::read(path)?.lines().zip(1..) {
         let words: Vec<_> = text.split_whitespace().take_while(|w| !w.starts_with('#')).collect();
         let Some((&name, words)) = words.split_first() else { continue };
         let place = format!("{file}:{number}");

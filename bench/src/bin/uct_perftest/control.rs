@@ -129,6 +129,7 @@ impl Control {
         ours.set_write_timeout(Some(GREETING_TIMEOUT)).doing(action)?;
         let mut command = Command::new(std::env::current_exe().doing(action)?);
         command.arg("--serve-parent").args(cpu.map(|cpu| format!("-c{cpu}")));
+        command.env("UCX_WARN_UNUSED_ENV_VARS", "n");
         let child =
             command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).spawn().doing(action)?;
         // Yama would keep the child from using cma on us. Without Yama this fails, harmlessly.

@@ -45,7 +45,6 @@ impl<S: Sink> Lane<S> {
         config: &Config,
         sink: S,
     ) -> Result<Self> {
-        ucs::log::set_level(config.log_level);
         let found = uct::discover(&config.uct, &uct::components(&config.uct))?.resources;
         let wanted = |name: &String| params.device.as_ref().is_none_or(|device| device == name);
         let Some(resource) = found.iter().find(|resource| wanted(&resource.device.name)) else {

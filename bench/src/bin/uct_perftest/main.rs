@@ -187,7 +187,6 @@ fn run(flags: &Flags) -> Result<()> {
     let config = Config::from_env()?;
     if flags.test == Some(params::Test::MemReg) && flags.batches.is_empty() {
         flags.check_layer(params::Test::MemReg)?;
-        ucs::log::set_level(config.log_level);
         return pin(&flags.cpus).and_then(|()| mem_reg::run(flags, config.uct));
     }
     if flags.server.is_some() || flags.pair || flags.loopback {

@@ -35,6 +35,7 @@ pub(crate) fn on_model(settings: &str, program: &[&str], arguments: &str) -> Run
     }
     command.env("MLX5_MODEL_LOG", &path).env("UCX_MODULES", "ib,mlx5");
     command.env("UCX_IB_PCI_RELAXED_ORDERING", "no").env("UCX_WARN_UNUSED_ENV_VARS", "n");
+    command.env("UCX_CONFIG_FILES", "n");
     command.envs(settings.split_whitespace().map(|word| word.split_once('=').unwrap()));
     command.args(["timeout", "180"]).args(program).args(arguments.split_whitespace());
     let output = command.output().unwrap();
