@@ -129,6 +129,7 @@ mod api;
 mod capi;
 mod config;
 mod context;
+mod counters;
 mod data;
 mod engine;
 mod memory;
@@ -154,6 +155,7 @@ pub use api::{
 pub use capi::layout_probe;
 pub use config::{Addressing, AtomicMode, Config, KeyMode, RmaScheme, RndvScheme, RndvThreshold};
 pub use context::Context;
+pub use counters::{Counters, Protocol, Traffic};
 pub use engine::Signal;
 pub use memory::{MapOptions, MappedRange, Mapping, Memory, RemoteKey};
 pub use tag::TagInfo;
@@ -162,7 +164,7 @@ pub use ucs::log::Level as LogLevel;
 pub use ucs::{Error, Result, Status};
 /// The tier below, whose settings are in [`Config`] and to which transports can be added.
 pub use uct;
-pub use uct::{Access, MemoryKind};
+pub use uct::{Access, CacheCounters, MemoryKind};
 
 const _: () = {
     const fn crosses_threads<T: Send + Sync>() {}

@@ -42,7 +42,6 @@ impl Inbox {
     }
 
     /// The bytes that wait for a receive.
-    #[cfg(feature = "capi")]
     pub(crate) fn len(&self) -> usize {
         self.chunks.iter().map(|chunk| chunk.bytes.len() - chunk.taken).sum()
     }
@@ -65,7 +64,10 @@ pub(crate) fn send_bytes(outlet: &mut Outlet<'_>, send: &mut Operation) -> Resul
     }
     let before = send.offset;
     let sent = outlet.send_part(Bytes { pair: send.remote }, send, send.len)?;
-    outlet.link.credit.spend(send.offset - before);
+    outlet.link.credit.spend_otherwise(send.offset - before);
+    if before == 0 {
+        outlet.link.count(crate::Protocol::Stream, send.len);
+    }
     Ok(sent)
 }
 

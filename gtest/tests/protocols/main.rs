@@ -41,6 +41,7 @@ mod am;
 mod buffers;
 mod cancel;
 mod close;
+mod counters;
 mod flow;
 mod futures;
 mod keys;

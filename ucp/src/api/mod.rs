@@ -4,6 +4,7 @@ mod am;
 mod buffer;
 mod cell;
 mod completion;
+mod counters;
 mod driver;
 mod endpoint;
 mod generic;

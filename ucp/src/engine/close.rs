@@ -138,6 +138,7 @@ impl Engine {
             if link.is_quiet() && !link.order.has_unflushed() {
                 endpoint.flushed = endpoint.submitted;
             }
+            endpoint.last_tally = crate::counters::Tally::of_link(link);
             link.senders.retain(|sender| *sender != key);
             link.has_lost_sender = true;
             link.reply.take_if(|reply| *reply == key);

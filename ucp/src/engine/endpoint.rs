@@ -11,6 +11,7 @@ use ucs::{Error, Status, error};
 use uct::Ticket;
 
 use super::{Active, Engine, Line, Notice, Queue, State, Step, Task};
+use crate::counters::Tally;
 use crate::stream::Inbox;
 use crate::wireup::{Handshake, Race};
 
@@ -55,6 +56,8 @@ pub(crate) struct EndpointState {
     /// The link on which the peer's half sends.
     pub(crate) inlet: Option<Key>,
     pub(crate) handles: usize,
+    /// The counts of its link, as they were when it lost that.
+    pub(crate) last_tally: Tally,
     /// It only borrows the link that a message came on.
     pub(crate) is_reply: bool,
     /// The user has begun to close it.
@@ -76,6 +79,7 @@ impl EndpointState {
             inbox: Inbox::default(),
             inlet: None,
             handles: 0,
+            last_tally: Tally::default(),
             is_reply: false,
             closing: false,
             is_watched: false,

@@ -13,6 +13,7 @@ use uct::{Endpoint, Ticket};
 
 use super::{Active, Landing, Queue};
 use crate::address::Card;
+use crate::counters::Tally;
 use crate::message::{Account, Assembly, Credit};
 use crate::rma::Order;
 use crate::wire::Frame;
@@ -82,6 +83,7 @@ pub(crate) struct Link {
     /// It is in the engine's list of those with more to send.
     pub(crate) in_backlog: bool,
     pub(crate) order: Order,
+    pub(crate) tally: Tally,
 
     pub(crate) assembly: Option<Assembly>,
     pub(crate) landing: Option<Landing>,
@@ -142,6 +144,7 @@ impl Link {
             completed: Ticket(0),
             in_backlog: false,
             order: Order::default(),
+            tally: Tally::default(),
             assembly: None,
             landing: None,
             account: Account::default(),

@@ -10,6 +10,7 @@ use uct::{Device, Endpoint, Interface};
 use super::{Active, Endpoints, Line, Link, Task, Violation, Work};
 use crate::Context;
 use crate::am::Handlers;
+use crate::counters::Tally;
 use crate::memory::Lookup;
 use crate::message::{Arrival, Budget};
 use crate::tag::Tags;
@@ -71,6 +72,7 @@ pub(crate) struct State {
     pub(crate) waiting: Slab<Waiting>,
     pub(crate) endpoints: Endpoints,
     pub(crate) lookup: Lookup,
+    pub(crate) ended_links: Tally,
     /// The link of each transport endpoint, by interface and by the endpoint's index.
     routes: Vec<Vec<Option<Key>>>,
     pub(super) devices: Vec<Device>,
@@ -90,6 +92,7 @@ impl State {
             waiting: Slab::default(),
             endpoints: Endpoints::default(),
             lookup: Lookup::default(),
+            ended_links: Tally::default(),
             routes: vec![Vec::new(); interfaces.len()],
             devices: interfaces.iter().map(|interface| interface.device().clone()).collect(),
             context: context.clone(),
@@ -120,6 +123,7 @@ impl State {
 
     pub(super) fn remove_link(&mut self, key: Key) -> Option<Link> {
         let link = self.links.remove(key)?;
+        self.keep_counts(&link);
         self.routes[link.interface][link.endpoint.0.index()] = None;
         Some(link)
     }

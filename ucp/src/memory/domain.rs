@@ -72,6 +72,17 @@ impl Context {
         self.domains().iter().filter_map(|domain| domain.cache.as_ref())
     }
 
+    pub(crate) fn cache_counters(&self) -> uct::CacheCounters {
+        let mut sum = uct::CacheCounters::default();
+        for one in self.caches().map(RegistrationCache::counters) {
+            (sum.hits, sum.misses) = (sum.hits + one.hits, sum.misses + one.misses);
+            (sum.regions, sum.bytes) = (sum.regions + one.regions, sum.bytes + one.bytes);
+            sum.evictions += one.evictions;
+            sum.invalidations += one.invalidations;
+        }
+        sum
+    }
+
     /// Unpins what the application has freed, which would otherwise wait for its next transfer.
     pub(crate) fn release_freed(&self) {
         self.caches().for_each(RegistrationCache::release_freed);

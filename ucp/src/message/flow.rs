@@ -38,14 +38,18 @@ pub(crate) enum Allowance {
     Wait,
 }
 
-/// The sender's side. All but the flags are sums of costs since the link began.
+/// The sender's side. All but the flags are sums since the link began, most of them of costs.
 pub(crate) struct Credit {
+    /// With `spent`, this gives their bytes too.
+    eager_messages: u64,
     spent: u64,
     /// Up to here, sending needs no thought.
     plenty: u64,
     eager: u64,
     headers: u64,
     ask_from: u64,
+    /// The part of `spent` that was not for eager messages.
+    spent_otherwise: u64,
     /// What had been spent at the ask that is still unanswered.
     asked_at: Option<u64>,
     /// The last grant gave nothing for payloads.
@@ -56,7 +60,17 @@ impl Default for Credit {
     fn default() -> Self {
         let (eager, half) = (MINIMUM as u64, MINIMUM as u64 / 2);
         let (asked_at, is_tight) = (None, false);
-        Self { spent: 0, plenty: half, eager, headers: eager, ask_from: half, asked_at, is_tight }
+        Self {
+            eager_messages: 0,
+            spent_otherwise: 0,
+            spent: 0,
+            plenty: half,
+            eager,
+            headers: eager,
+            ask_from: half,
+            asked_at,
+            is_tight,
+        }
     }
 }
 
@@ -66,10 +80,24 @@ impl Credit {
         self.spent < self.plenty
     }
 
-    /// Counts a message that carries `len` bytes.
+    /// Counts an eager message that carries `len` bytes.
     #[inline(always)]
     pub(crate) fn spend(&mut self, len: usize) {
         self.spent += (OVERHEAD + len) as u64;
+        self.eager_messages += 1;
+    }
+
+    /// Counts an announcement, or a part of a stream.
+    #[inline]
+    pub(crate) fn spend_otherwise(&mut self, len: usize) {
+        self.spent += (OVERHEAD + len) as u64;
+        self.spent_otherwise += (OVERHEAD + len) as u64;
+    }
+
+    /// The eager messages so far, and their bytes.
+    pub(crate) fn eager_totals(&self) -> (u64, u64) {
+        let overheads = self.eager_messages * OVERHEAD as u64;
+        (self.eager_messages, self.spent - self.spent_otherwise - overheads)
     }
 
     #[inline]

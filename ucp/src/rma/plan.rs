@@ -103,9 +103,17 @@ impl Engine {
             return Sent::Stalled;
         }
         request.step = step;
-        let Some(choice) = choice else { return Sent::Part };
+        let Some(choice) = choice else {
+            self.state.count_rma(link, None, rma, request.len);
+            return Sent::Part;
+        };
         request.hold().native = Some(choice.native);
-        match self.lane_link(link, choice.lane) {
+        let lane = self.lane_link(link, choice.lane);
+        // Mapped memory is mostly reached without a request, so a count would miss some.
+        if let (Ok(lane), true) = (&lane, route != 0) {
+            self.state.count_rma(link, Some(*lane), rma, request.len);
+        }
+        match lane {
             Ok(side) if side != link => return Sent::Aside(side),
             Ok(_) => {}
             // The lane is dead now, and the next plan passes it over.

@@ -43,7 +43,8 @@ impl Engine {
             Kind::Tag | Kind::TagSync => outlet.send(Announce { tag, sender, len }, [&[], offers]),
         };
         if sent.is_ok() {
-            outlet.link.credit.spend(header.len() + offers.len());
+            outlet.link.credit.spend_otherwise(header.len() + offers.len());
+            outlet.link.count(crate::Protocol::Rendezvous, header.len() + len as usize);
             let cancellable = !matches!(kind, Kind::Am(_));
             (send.step, send.remote) =
                 (Step::AwaitReceiver { announced: true, cancellable }, sender);

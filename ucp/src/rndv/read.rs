@@ -8,10 +8,10 @@ use ucs::{Result, Status, log};
 use uct::{Access, RemoteKey};
 
 use super::{MIN_STRIPE, shares};
-use crate::RndvScheme;
 use crate::data::Shape;
 use crate::engine::{Active, Engine, Line, Rma, Sequel, Step};
 use crate::wire::Offer;
+use crate::{Protocol, RndvScheme};
 
 /// The most lasting keys that a lane keeps unpacked. Each may be a mapping. One more empties the
 /// cache, which is also how the keys of freed allocations go.
@@ -56,7 +56,10 @@ impl Engine {
             hold.native = Some(reader.key.clone());
             hold.mapping = receive.held().and_then(|hold| hold.mapping.clone());
             match self.pin_buffer(reader.domain, &mut piece, true) {
-                Ok(()) => self.state.queue(reader.link, Line::Reads, piece),
+                Ok(()) => {
+                    self.state.count((key, reader.link), Protocol::RendezvousRead, len);
+                    self.state.queue(reader.link, Line::Reads, piece);
+                }
                 Err(why) => self.state.work.fail(piece, why),
             }
         }

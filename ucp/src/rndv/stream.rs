@@ -8,6 +8,7 @@ use ucs::Status;
 use ucs::slab::Key;
 
 use super::{MIN_STRIPE, shares};
+use crate::Protocol;
 use crate::data::{Segments, Shape};
 use crate::engine::{
     Active, Engine, Landing, Line, Operation, Outlet, Sent, Sequel, State, Step, Task, Violation,
@@ -83,6 +84,7 @@ impl Engine {
             let mut piece =
                 self.state.work.spawn(Step::Stripe { start }, part, Sequel::Piece(name));
             (piece.remote, whole.pieces) = (whole.request.remote, whole.pieces + 1);
+            self.state.count((key, link), Protocol::RendezvousSend, len);
             self.state.queue(link, Line::Streams, piece);
         }
     }
@@ -118,6 +120,7 @@ impl State {
     fn stream_whole(&mut self, key: Key, name: Key, len: usize) {
         if let Some(mut send) = self.stop_waiting(name) {
             send.step = Step::Stream { len };
+            self.count((key, key), Protocol::RendezvousSend, len);
             self.queue(key, Line::Streams, send);
         }
     }
