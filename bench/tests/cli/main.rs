@@ -1,6 +1,7 @@
 //! The two programs, run as a user runs them. Nothing here judges speed.
 
 mod batch;
+mod doctor;
 mod protocol;
 mod settings;
 

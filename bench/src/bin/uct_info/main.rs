@@ -1,5 +1,7 @@
 //! Lists the memory domains, transports, settings and protocols of this host.
 
+mod doctor;
+
 use std::io::{self, Write};
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -28,6 +30,13 @@ struct Flags {
     /// The features that ucx_info would ask for. A context has them all, and only w changes it
     #[arg(short = 'u', value_name = "FEATURES", requires = "endpoint", value_parser = parse_features)]
     features: Option<String>,
+    /// Check locked memory, CMA, userfaultfd, RDMA devices and interfaces, and say what each
+    /// finding costs and how to mend it
+    #[arg(long)]
+    doctor: bool,
+    /// Be the second process of the doctor's CMA check
+    #[arg(long, hide = true, exclusive = true)]
+    read_parent: bool,
 }
 
 fn parse_features(text: &str) -> Result<String, &'static str> {
@@ -144,6 +153,9 @@ fn print_settings(out: &mut impl Write, config: &ucp::Config) -> io::Result<()> 
 
 fn run(flags: &Flags) -> Result<()> {
     let config = ucp::Config::from_env()?;
+    if flags.read_parent {
+        return doctor::read_parent(&config.uct);
+    }
     config.uct.warn_of_unknown();
     let (mut out, mut printed) = (io::stdout().lock(), Ok(()));
     if flags.devices {
@@ -157,6 +169,16 @@ fn run(flags: &Flags) -> Result<()> {
         let wakeup = flags.features.as_ref().is_some_and(|features| features.contains('w'));
         let description = describe_endpoint(&config, wakeup)?;
         printed = printed.and_then(|()| out.write_all(description.as_bytes()));
+    }
+    if flags.doctor {
+        let findings = doctor::examine(&config);
+        printed = printed.and_then(|()| findings.iter().try_for_each(|it| write!(out, "{it}")));
+        if findings.iter().any(|finding| finding.grade == doctor::Grade::Failure) {
+            return Err(error!(
+                NoDevice,
+                "no worker can be opened on this host with these settings"
+            ));
+        }
     }
     match printed {
         // The reader has seen all that it wants, as `head` has.
