@@ -126,8 +126,7 @@ static const struct test {
              {"stream", stream, 1, 1}, {"duplex", duplex, 2, 1}}, *test;
 
 static void barrier(void) {
-    long both = (shared->arrivals++ | 1) + 1;
-    SPIN_UNTIL(shared->arrivals >= both, ucp_worker_progress(worker));
+    BARRIER(shared->arrivals, 2, ucp_worker_progress(worker));
 }
 
 static double batch(long count) {
@@ -157,12 +156,12 @@ int main(int argc, char **argv) {
     shared = shared_memory(sizeof *shared);
     is_leader = spawn() != 0;
     pin(is_leader);
-    ucp_context_h context = open_context(0);
+    ucp_context_h context = open_context();
     worker = open_worker(context, &shared->cards[is_leader]);
     ep = connect_to(worker, &shared->cards[!is_leader]);
 
     for (test = TESTS; test < TESTS + COUNT(TESTS); test++)
-        for (size_t i = 0; plan.tests >> (test - TESTS) & 1 && i < plan.size_count; i++) {
+        for (size_t i = 0; wants(&plan, test - TESTS) && i < plan.size_count; i++) {
             size = plan.sizes[i];
             measure();
         }

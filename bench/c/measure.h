@@ -85,6 +85,10 @@ struct plan {
     size_t sizes[MOST_SIZES], size_count;
 };
 
+static inline int wants(const struct plan *plan, int test) {
+    return plan->tests >> test & 1;
+}
+
 /* `usage` starts with the tests' names, as in "[first|second]... [SIZE]...". The default is all of
  * them, at the sizes `usual`, which end with a zero. */
 static inline struct plan parse_plan(char **words, const char *usage, const size_t *usual) {

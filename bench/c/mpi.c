@@ -79,7 +79,7 @@ int main(int argc, char **argv) {
     CHECK(ranks == 2);
     pin(rank);
     for (test = TESTS; test < TESTS + COUNT(TESTS); test++)
-        for (size_t i = 0; plan.tests >> (test - TESTS) & 1 && i < plan.size_count; i++) {
+        for (size_t i = 0; wants(&plan, test - TESTS) && i < plan.size_count; i++) {
             CHECK(plan.sizes[i] <= 1024 * MIB);
             size = plan.sizes[i];
             measure();

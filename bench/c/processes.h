@@ -7,6 +7,7 @@
 #include <stdatomic.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
+#include <sys/resource.h>
 #include <sys/wait.h>
 
 /* Zeroed memory that later children share. */
@@ -40,4 +41,33 @@ static inline pid_t spawn(void) {
     CHECK(child >= 0);
     if (!child) CHECK(!prctl(PR_SET_PDEATHSIG, SIGKILL) && getppid() == parent);
     return child;
+}
+
+/* Waits, repeating `step`, until `parties` processes have come to the shared counter `arrivals`. */
+#define BARRIER(arrivals, parties, step) \
+    do { \
+        long all = ((arrivals)++ / (parties) + 1) * (parties); \
+        SPIN_UNTIL((arrivals) >= all, step); \
+    } while (0)
+
+static inline void raise_descriptor_limit(void) {
+    struct rlimit limit;
+    CHECK(!getrlimit(RLIMIT_NOFILE, &limit));
+    limit.rlim_cur = limit.rlim_max;
+    CHECK(!setrlimit(RLIMIT_NOFILE, &limit));
+}
+
+/* The figure on the line of a file of /proc that starts with `label`. */
+static inline double kib_in(const char *path, const char *label) {
+    FILE *file = fopen(path, "r");
+    char line[256];
+    do CHECK(file && fgets(line, sizeof line, file));
+    while (strncmp(line, label, strlen(label)));
+    fclose(file);
+    return atof(line + strlen(label));
+}
+
+/* It counts every process, so the host must be otherwise idle. */
+static inline double host_kib(const char *label) {
+    return kib_in("/proc/meminfo", label);
 }

@@ -15,9 +15,8 @@ struct card {
     char address[4092];
 };
 
-static inline ucp_context_h open_context(uint64_t more_features) {
-    ucp_params_t params = {.field_mask = UCP_PARAM_FIELD_FEATURES,
-                           .features = UCP_FEATURE_TAG | more_features};
+static inline ucp_context_h open_context(void) {
+    ucp_params_t params = {.field_mask = UCP_PARAM_FIELD_FEATURES, .features = UCP_FEATURE_TAG};
     ucp_context_h context;
     OK(ucp_init(&params, NULL, &context));
     return context;
@@ -62,4 +61,32 @@ static inline void finish(ucp_worker_h worker, void *request) {
                ucp_worker_progress(worker));
     OK(status);
     ucp_request_free(request);
+}
+
+/* The operations of `greet` that have not finished. */
+static long greetings;
+
+static inline void on_sent(void *request, ucs_status_t status, void *unused) {
+    OK(status);
+    greetings--;
+    ucp_request_free(request);
+}
+
+static inline void on_received(void *request, ucs_status_t status, const ucp_tag_recv_info_t *info,
+                               void *length) {
+    on_sent(request, status, NULL);
+    CHECK(info->length == (size_t)length);
+}
+
+/* Starts to send a peer one message of at most 4 KiB, and to receive one like it. */
+static inline void greet(ucp_worker_h worker, ucp_ep_h ep, size_t length) {
+    static char source[4 * KIB], sink[4 * KIB];
+    ucp_request_param_t param = {
+        .op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA,
+        .cb.recv = on_received, .user_data = (void *)length};
+    void *receive = ucp_tag_recv_nbx(worker, sink, length, length, UINT64_MAX, &param);
+    param.cb.send = on_sent;
+    void *send = ucp_tag_send_nbx(ep, source, length, length, &param);
+    CHECK(!UCS_PTR_IS_ERR(receive) && !UCS_PTR_IS_ERR(send));
+    greetings += (receive != NULL) + (send != NULL);
 }
