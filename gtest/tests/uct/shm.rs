@@ -111,3 +111,18 @@ fn rings_stay_within_the_budget() {
 fn arming_needs_an_interface_that_was_opened_for_it() {
     assert_eq!(Side::open(SHM, false).interface.arm(), Err(Status::Unsupported));
 }
+
+#[test]
+fn a_connect_takes_the_peers_channel_that_waits_unless_that_is_closed() {
+    let [mut first, mut second] = [(); 2].map(|()| Side::open(SHM, false));
+    let [closed, open] = [(); 2].map(|()| first.interface.connect(&second.interface.address()));
+    first.interface.close(closed.unwrap());
+    let back = [(); 2].map(|()| second.interface.connect(&first.interface.address()).unwrap());
+    for (endpoint, id) in back.into_iter().zip(1..) {
+        assert_eq!(second.interface.am_short(endpoint, id, 0, &[]), Ok(Started::Done));
+    }
+    until("both messages", || first.progress() == 0 && first.seen.messages.len() == 2);
+    first.seen.messages.sort_by_key(|message| message.1);
+    assert_eq!(first.seen.messages[0].0, open.unwrap());
+    assert_eq!(first.seen.accepted, [first.seen.messages[1].0]);
+}

@@ -18,6 +18,8 @@ const MAX_WAITING: usize = 1024;
 const MIN_WAITING: usize = 16;
 /// Connections accepted in one call, so that a flood cannot hold up the caller.
 const ACCEPT_BATCH: usize = 64;
+/// So many calls take the kernel's default backlog.
+pub const BACKLOG_BATCHES: usize = 4096 / ACCEPT_BATCH;
 
 /// How every socket of the library is opened.
 pub const SOCKET_FLAGS: SocketFlags = SocketFlags::NONBLOCK.union(SocketFlags::CLOEXEC);

@@ -30,12 +30,14 @@ ucs::record! {
         may_sleep: u8,
         /// The channel's bit in the sender's doorbell.
         channel: u32,
+        /// The id in the sender's address.
+        interface: u128,
     }
 }
 
 impl Greeting {
-    pub(super) fn new(may_sleep: bool, channel: usize) -> Self {
-        Self { version: VERSION, may_sleep: may_sleep.into(), channel: channel as u32 }
+    pub(super) fn new(may_sleep: bool, channel: usize, interface: u128) -> Self {
+        Self { version: VERSION, may_sleep: may_sleep.into(), channel: channel as u32, interface }
     }
 }
 

@@ -23,7 +23,7 @@ use super::{RingSize, ShmConfig};
 use crate::interface::direct_access;
 use crate::memory::{Span, Target};
 use crate::{Atomic, Endpoint, Event, InterfaceParams, RemoteKey, Route, Started, Transport};
-use ucs::sys::lobby::{Lobby, Verdict};
+use ucs::sys::lobby::{BACKLOG_BATCHES, Lobby, Verdict};
 
 const ADDRESS: Format = Format { name: "shm address", magic: *b"UAs", version: 1 };
 
@@ -41,7 +41,8 @@ ucs::record! {
 }
 
 enum Notice {
-    Accepted,
+    /// With the peer's interface, until a `connect` takes the channel.
+    Accepted(Option<u128>),
     Writable,
     Closed,
 }
@@ -126,7 +127,8 @@ impl Shm {
     /// Greets the peer, or has that tried again later.
     fn introduce(&mut self, key: Key) -> Result<()> {
         let Some(channel) = self.channels.get_mut(key) else { return Ok(()) };
-        let greeting = Greeting::new(self.doorbell.get().may_sleep, key.index());
+        let greeting =
+            Greeting::new(self.doorbell.get().may_sleep, key.index(), self.address.interface);
         if channel.introduce(greeting, self.doorbell_file.as_fd())? {
             self.poller.watch(channel.socket(), key.to_bits(), Interest::NONE, Interest::READ)?;
         } else {
@@ -193,12 +195,27 @@ impl Shm {
         for (socket, (greeting, files)) in admitted {
             match Channel::accept(socket, greeting, &files).and_then(|channel| self.add(channel)) {
                 Ok(key) => {
-                    self.notices.push_back((key, Notice::Accepted));
+                    self.notices.push_back((key, Notice::Accepted(Some(greeting.interface))));
                     self.introduce(key).unwrap_or_else(|error| self.end(key, error));
                 }
                 Err(error) => log!(Warn, "turned an shm peer away: {error}"),
             }
         }
+    }
+
+    /// The oldest channel from `peer` that our user has yet to hear of. Ranks connect to each other
+    /// before any makes progress, and would otherwise have two channels for each pair.
+    fn adopt(&mut self, peer: u128) -> Option<Key> {
+        for _ in 0..BACKLOG_BATCHES {
+            let Some(token) = self.lobby.backlog_token() else { break };
+            self.admit(token);
+        }
+        let is_open = |channel: &Channel| channel.ended.is_none() && !channel.has_peer_closed();
+        self.notices.iter_mut().find_map(|(key, notice)| {
+            let Notice::Accepted(from) = notice else { return None };
+            from.take_if(|from| *from == peer && self.channels.get(*key).is_some_and(is_open))?;
+            Some(*key)
+        })
     }
 
     /// The slow half of a send: widens or wraps the ring, or notes that the sender must wait.
@@ -291,7 +308,7 @@ impl Shm {
         while let Some((key, notice)) = self.notices.pop_front() {
             let (endpoint, Some(_)) = (Endpoint(key), self.channels.get(key)) else { continue };
             return Some(match notice {
-                Notice::Accepted => Event::Accepted { endpoint },
+                Notice::Accepted(_) => Event::Accepted { endpoint },
                 Notice::Writable => Event::Writable { endpoint },
                 Notice::Closed => {
                     let error = self.remove(key).and_then(|mut channel| channel.ended.take());
@@ -389,6 +406,11 @@ unsafe impl Transport for Shm {
 
     fn connect(&mut self, address: &[u8]) -> Result<Endpoint> {
         let peer = self.reachable(address)?;
+        if peer.interface != self.address.interface
+            && let Some(key) = self.adopt(peer.interface)
+        {
+            return Ok(Endpoint(key));
+        }
         let key = self.add(Channel::dial(peer.interface, self.ring_size)?)?;
         self.introduce(key).inspect_err(|_| drop(self.remove(key)))?;
         Ok(Endpoint(key))

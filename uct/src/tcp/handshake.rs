@@ -21,10 +21,7 @@ use super::connection::{Connection, Origin};
 use super::socket::Socket;
 use super::wire::{ADDRESS, Address, Fault, FrameHeader, Hello, Kind, MAGIC, VERSION};
 use crate::Route;
-use ucs::sys::lobby::Verdict;
-
-/// Enough for the kernel's default backlog of 4096.
-const BACKLOG_BATCHES: usize = 64;
+use ucs::sys::lobby::{BACKLOG_BATCHES, Verdict};
 
 /// Our connections with one peer, closed ones that still linger included.
 #[derive(Default)]
