@@ -153,6 +153,7 @@ impl Tcp {
         if self.sweep.is_due(now, SWEEP_PERIOD) {
             self.ask_every_round = std::mem::take(&mut self.cold_activity);
             self.recently_armed = false;
+            self.pool.trim(now);
             self.cool(|connection| !std::mem::take(&mut connection.active));
         }
     }
