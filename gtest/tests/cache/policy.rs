@@ -220,6 +220,63 @@ fn nothing_hits_while_a_change_is_unreported() {
 }
 
 #[test]
+fn hits_without_the_lock_count_as_uses_and_see_every_change() {
+    let monitor: &Scripted = Box::leak(Box::default());
+    let (rig, pages) = (Rig::with_monitor("MAX_REGIONS=3", monitor), pages());
+    for index in [0, 1, 2, 0, 1, 2, 1, 0, 3] {
+        rig.get(pages(index..index + 1));
+    }
+    assert_eq!(rig.cache.counters().hits, 5);
+    assert!(rig.hits(pages(1..2)) && rig.hits(pages(0..1)) && !rig.hits(pages(2..3)));
+
+    // Each is still in use, so the thread could reach it.
+    let held = [0, 1].map(|index| rig.get(pages(index..index + 1)));
+    monitor.changes.lock().unwrap().push(range_of(pages(0..1)));
+    assert!(!std::ptr::eq(rig.get(pages(0..1)).region(), held[0].region()));
+    monitor.changes.lock().unwrap().push(range_of(pages(1..2)));
+    std::thread::scope(|scope| drop(scope.spawn(|| rig.cache.release_freed())));
+    assert!(!std::ptr::eq(rig.get(pages(1..2)).region(), held[1].region()));
+}
+
+/// Stops the thread that it is told to, which is then inside the cache's lock.
+#[derive(Default)]
+struct Trap(Mutex<Option<(mpsc::Sender<()>, mpsc::Receiver<()>)>>);
+
+impl Monitor for Trap {
+    fn watch(&self, _: Range<usize>) -> ucs::Result<()> {
+        Ok(())
+    }
+
+    fn settle(&self) -> bool {
+        true
+    }
+
+    fn changes(&self, position: u64, _: &mut dyn FnMut(Range<usize>)) -> u64 {
+        let trap = self.0.lock().unwrap().take();
+        if let Some((caught, release)) = trap {
+            caught.send(()).unwrap();
+            release.recv_timeout(gtest::DEADLINE).expect("the other thread waits for the lock");
+        }
+        position
+    }
+}
+
+#[test]
+fn a_thread_that_reuses_a_buffer_does_not_wait_for_another() {
+    let monitor: &Trap = Box::leak(Box::default());
+    let (rig, pages) = (Rig::with_monitor("", monitor), pages());
+    rig.warm(pages(0..1));
+    let ((caught, is_caught), (release, is_released)) = (mpsc::channel(), mpsc::channel());
+    *monitor.0.lock().unwrap() = Some((caught, is_released));
+    std::thread::scope(|scope| {
+        scope.spawn(|| rig.cache.counters());
+        is_caught.recv_timeout(gtest::DEADLINE).unwrap();
+        rig.get(pages(0..1));
+        release.send(()).unwrap();
+    });
+}
+
+#[test]
 fn a_hit_does_not_allocate() {
     let (rig, pages) = (Rig::new(""), pages());
     let start = ALLOCATIONS.get();

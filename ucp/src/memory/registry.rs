@@ -64,6 +64,8 @@ pub(crate) struct Lookup {
     allocations: IntervalMap<Weak<Mapped>>,
     version: u64,
     window: Option<Arc<Window>>,
+    /// Those that peers have used. The closed ones go when it would have to grow.
+    windows: HashMap<WindowKey, Arc<Window>>,
 }
 
 impl Lookup {
@@ -87,8 +89,22 @@ impl Lookup {
         // A key that was not drawn at random may come back, for another mapping.
         let is_current = |known: &Arc<Window>| known.key == key && (key.1 > 1 || known.is_open());
         if !self.window.as_ref().is_some_and(is_current) {
-            self.window = lock(&registry.windows).get(&key).cloned();
+            self.window = self.other_window(registry, key);
         }
         self.window.as_ref().ok_or(Status::InvalidAddress)
+    }
+
+    #[inline(never)]
+    fn other_window(&mut self, registry: &Registry, key: WindowKey) -> Option<Arc<Window>> {
+        if let Some(known) = self.windows.get(&key).filter(|known| known.is_open()) {
+            return Some(known.clone());
+        }
+        let found = lock(&registry.windows).get(&key).cloned()?;
+        if self.windows.len() == self.windows.capacity() {
+            self.windows.retain(|_, known| known.is_open());
+            self.windows.reserve(self.windows.len());
+        }
+        self.windows.insert(key, found.clone());
+        Some(found)
     }
 }

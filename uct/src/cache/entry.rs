@@ -1,6 +1,7 @@
 //! One registration, and the handles that share it.
 
 use std::ops::Range;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::{fmt, mem};
 
@@ -17,6 +18,8 @@ pub(super) struct Entry {
     region: Option<Region>,
     pub(super) range: Range<usize>,
     pub(super) params: RegisterParams,
+    /// Relaxed: it changes under the cache's lock, and the cache's position publishes that.
+    pub(super) is_indexed: AtomicBool,
     cache: Weak<Shared>,
     origin: Origin,
     completions: Mutex<Vec<Completion>>,
@@ -29,6 +32,7 @@ impl Entry {
             range: start..start.saturating_add(region.memory().len),
             region: Some(region),
             params,
+            is_indexed: AtomicBool::new(false),
             cache,
             origin: Origin::here(),
             completions: Mutex::default(),

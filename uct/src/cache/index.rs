@@ -5,6 +5,7 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use ucs::interval::IntervalMap;
 use ucs::slab::{Key, Slab};
@@ -23,7 +24,7 @@ pub(super) fn pinned_bytes(range: &Range<usize>) -> usize {
 }
 
 /// Whether a region that was registered with `held` serves one who asks for `wanted`.
-fn serves(held: &RegisterParams, wanted: &RegisterParams) -> bool {
+pub(super) fn serves(held: &RegisterParams, wanted: &RegisterParams) -> bool {
     let writable = held.local_write || held.access.intersects(Access::WRITE | Access::ATOMIC);
     held.access.contains(wanted.access)
         && (writable || !wanted.local_write)
@@ -61,11 +62,18 @@ impl Index {
         &mut self,
         range: &Range<usize>,
         params: &RegisterParams,
-    ) -> Option<Arc<Entry>> {
+    ) -> Option<(Arc<Entry>, Key)> {
         let mut classes = self.classes.iter().filter(|(held, _)| serves(held, params));
         let (_, &key) = classes.find_map(|(_, ranges)| ranges.containing(range.clone()))?;
         self.touch(key);
-        Some(self.node(key).entry.clone())
+        Some((self.node(key).entry.clone(), key))
+    }
+
+    /// Makes the entry that was found at `key` the one last used, unless it has been removed.
+    pub(super) fn touch_if_present(&mut self, key: Key) {
+        if self.nodes.get(key).is_some() {
+            self.touch(key);
+        }
     }
 
     /// `range`, widened over the entries with these parameters that it overlaps.
@@ -78,6 +86,7 @@ impl Index {
     /// Adds an entry. The caller has removed those that it overlaps.
     pub(super) fn insert(&mut self, entry: Arc<Entry>) {
         let (range, params) = (entry.range.clone(), entry.params);
+        entry.is_indexed.store(true, Ordering::Relaxed);
         self.bytes += pinned_bytes(&range);
         let key = self.nodes.insert(Node { entry, older: None, newer: None });
         self.link_as_newest(key);
@@ -115,7 +124,7 @@ impl Index {
     pub(super) fn evict_until(&mut self, enough: impl Fn(&Self) -> bool, removed: &mut Removed) {
         for _ in 0..self.len() {
             let Some(key) = self.oldest.filter(|_| !enough(self)) else { return };
-            // Only `find` makes a user of an idle entry, and it needs the lock that we hold.
+            // A thread that remembers it may take it at this moment, and then deregisters it.
             if Arc::strong_count(&self.node(key).entry) == 1 {
                 removed.push(self.remove(key));
             } else {
@@ -145,6 +154,7 @@ impl Index {
     fn remove(&mut self, key: Key) -> Arc<Entry> {
         self.unlink(key);
         let entry = self.nodes.remove(key).expect("it was linked").entry;
+        entry.is_indexed.store(false, Ordering::Relaxed);
         self.class(entry.params).remove(entry.range.start);
         self.bytes -= pinned_bytes(&entry.range);
         entry

@@ -1,13 +1,15 @@
 //! The registration cache: keeps buffers registered between transfers, until their pages go.
 //!
-//! One lock guards the index. The domain is never called with it held, and the monitor's thread
-//! never takes it, so any thread may free memory at any time.
+//! One lock guards the index, and a thread that reuses its buffers does without it. The domain is
+//! never called with it held, and the monitor's thread never takes it, so any thread may free
+//! memory at any time.
 #![allow(unsafe_code)]
 
 mod config;
 mod entry;
 mod index;
 pub(crate) mod monitor;
+mod recent;
 
 use std::fmt;
 use std::ops::Range;
@@ -58,9 +60,10 @@ struct Shared {
     monitor: OnceLock<Option<&'static dyn Monitor>>,
     origin: Origin,
     state: Mutex<State>,
-    /// How far the monitor's changes have been applied to the index. Relaxed: it changes under the
-    /// lock, and outside that it is only a hint.
+    /// How far the monitor's changes have been applied to the index. It changes under the lock.
     position: AtomicU64,
+    /// The hits that took no lock. Relaxed: it only counts.
+    recent_hits: AtomicU64,
 }
 
 impl Shared {
@@ -97,10 +100,31 @@ impl Shared {
         if let Some(Some(monitor)) = self.monitor.get() {
             let mut changed = |range| state.index.remove_changed(&range, &mut removed);
             let position = monitor.changes(self.position.load(Ordering::Relaxed), &mut changed);
-            self.position.store(position, Ordering::Relaxed);
+            // Release pairs with `find_recent`, which must see these entries marked as removed.
+            self.position.store(position, Ordering::Release);
             state.counters.invalidations += removed.len() as u64;
         }
+        recent::report(self, &mut state.index);
         Some(step(state, &mut removed))
+    }
+
+    /// An entry that this thread has used lately, if the index has it and is up to date.
+    #[inline]
+    fn find_recent(
+        &self,
+        monitor: &dyn Monitor,
+        range: &Range<usize>,
+        params: &RegisterParams,
+    ) -> Option<Arc<Entry>> {
+        // Acquire pairs with `update`.
+        let applied = self.position.load(Ordering::Acquire);
+        if monitor.changes(applied, &mut drop) != applied {
+            return None;
+        }
+        let entry = recent::find(self, range, params);
+        let entry = entry.filter(|entry| entry.is_indexed.load(Ordering::Relaxed))?;
+        self.recent_hits.fetch_add(1, Ordering::Relaxed);
+        Some(entry)
     }
 
     fn forget(&self, entry: &Arc<Entry>) {
@@ -146,6 +170,7 @@ impl RegistrationCache {
             origin: Origin::here(),
             state: Mutex::default(),
             position: AtomicU64::new(0),
+            recent_hits: AtomicU64::new(0),
         }))
     }
 
@@ -185,8 +210,14 @@ impl RegistrationCache {
         // A dma-buf's pages belong to its descriptor, and not to the address.
         let monitor = self.0.monitor().filter(|_| !range.is_empty() && params.dmabuf.is_none());
         let trusted = monitor.is_some_and(|monitor| monitor.settle());
+        if let Some(monitor) = monitor.filter(|_| trusted)
+            && let Some(entry) = self.0.find_recent(monitor, &range, &params)
+        {
+            return Ok(Cached(entry));
+        }
         let found = self.0.update(|state, _| {
-            if trusted && let Some(entry) = state.index.find(&range, &params) {
+            if trusted && let Some((entry, node)) = state.index.find(&range, &params) {
+                recent::note(&self.0, &entry, node);
                 state.counters.hits += 1;
                 return Ok(entry);
             }
@@ -283,6 +314,7 @@ impl RegistrationCache {
     /// What it has done, and what it holds.
     pub fn counters(&self) -> CacheCounters {
         let counters = self.0.update(|State { index, counters, .. }, _| CacheCounters {
+            hits: counters.hits + self.0.recent_hits.load(Ordering::Relaxed),
             regions: index.len(),
             bytes: index.bytes(),
             ..*counters

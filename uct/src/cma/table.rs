@@ -4,10 +4,11 @@
 //! low bits of a key's secret are its entry's number.
 #![allow(unsafe_code)]
 
+use std::cell::Cell;
 use std::mem::ManuallyDrop;
 use std::os::fd::AsRawFd;
-use std::sync::atomic::{Ordering, fence};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering, fence};
 
 use memmap2::{MmapOptions, MmapRaw};
 use rustix::fs::readlink;
@@ -54,12 +55,45 @@ impl Entry {
     }
 }
 
-#[derive(Default)]
+/// Which entries are in use, as bits. A send can take one, so there is no lock.
 struct Numbers {
-    free: Vec<usize>,
-    next_unused: usize,
-    /// Makes each secret differ from the earlier ones of its entry.
-    serial: u64,
+    taken: Box<[AtomicU64]>,
+    /// Makes each secret differ from the earlier ones of its entry. Relaxed: it only counts.
+    serial: AtomicU64,
+}
+
+thread_local! {
+    /// Where this thread's search starts: it has found no room before that word, nor freed any.
+    static LIKELY_FREE: Cell<usize> = const { Cell::new(0) };
+}
+
+impl Numbers {
+    const WORDS: usize = MAX_REGIONS / 64;
+
+    fn new() -> Self {
+        // SAFETY: zero is a value of the type. Pages that are never written take no memory.
+        let taken = unsafe { Box::new_zeroed_slice(Self::WORDS).assume_init() };
+        Self { taken, serial: AtomicU64::new(0) }
+    }
+
+    fn take(&self) -> Option<usize> {
+        let first = LIKELY_FREE.get();
+        (first..Self::WORDS).chain(0..first).find_map(|word| {
+            let set_lowest_clear = |bits: u64| bits.checked_add(1).map(|next| bits | next);
+            // Acquire pairs with `free`, after which the entry's last owner no longer writes it.
+            let bits = self.taken[word]
+                .fetch_update(Ordering::Acquire, Ordering::Relaxed, set_lowest_clear)
+                .ok()?;
+            LIKELY_FREE.set(word);
+            Some(word * 64 + bits.trailing_ones() as usize)
+        })
+    }
+
+    fn free(&self, number: usize) {
+        // Release pairs with `take`.
+        self.taken[number / 64].fetch_and(!(1 << (number % 64)), Ordering::Release);
+        LIKELY_FREE.set(LIKELY_FREE.get().min(number / 64));
+    }
 }
 
 pub(super) struct Table {
@@ -68,7 +102,7 @@ pub(super) struct Table {
     /// Empties a child's copy, which could come to have our process id and pass for us.
     _hook: ChildHook,
     _pages: MmapRaw,
-    numbers: Mutex<Numbers>,
+    numbers: Numbers,
 }
 
 struct Listed {
@@ -104,7 +138,7 @@ impl Table {
         let _hook = ChildHook::new(move || unsafe {
             _ = madvise(std::ptr::with_exposed_provenance_mut(start), len, Advice::LinuxDontNeed);
         });
-        let table = Self { id, memory, _hook, _pages: pages, numbers: Mutex::default() };
+        let table = Self { id, memory, _hook, _pages: pages, numbers: Numbers::new() };
         table.span().write(0, &id.to_le_bytes())?;
         Ok(Arc::new(table))
     }
@@ -158,14 +192,10 @@ impl Table {
         access: Access,
         pages: Option<RetiringPages>,
     ) -> Result<Region> {
-        let mut numbers = self.numbers.lock().unwrap_or_else(PoisonError::into_inner);
-        let number = numbers.free.pop().unwrap_or(numbers.next_unused);
-        if number == MAX_REGIONS {
-            return Err(error!(ExceedsLimit, "a cma domain holds at most {MAX_REGIONS} regions"));
-        }
-        numbers.next_unused = numbers.next_unused.max(number + 1);
-        numbers.serial += 1;
-        let unique = self.id.wrapping_add(numbers.serial.into());
+        let full = || error!(ExceedsLimit, "a cma domain holds at most {MAX_REGIONS} regions");
+        let number = self.numbers.take().ok_or_else(full)?;
+        let serial = self.numbers.serial.fetch_add(1, Ordering::Relaxed) + 1;
+        let unique = self.id.wrapping_add(serial.into());
         let extent =
             Extent::new(unique.wrapping_mul(MAX_REGIONS as u128) | number as u128, memory, access);
         let mut entry = Entry::default();
@@ -189,6 +219,6 @@ impl Drop for Listed {
         // Pairs with a getter's second reading of the entry: if it saw bytes that the owner
         // wrote after this, it also sees the entry gone.
         fence(Ordering::SeqCst);
-        self.table.numbers.lock().unwrap_or_else(PoisonError::into_inner).free.push(number);
+        self.table.numbers.free(number);
     }
 }
