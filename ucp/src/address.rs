@@ -67,6 +67,8 @@ impl Card {
                 address: take_string(&mut body)?.to_vec(),
             });
         }
+        // Every idle endpoint keeps them.
+        entries.shrink_to_fit();
         body.is_empty().then_some(Self { identity, entries })
     }
 

@@ -116,6 +116,8 @@ impl Engine {
         let is_direct =
             !main.is_network && rma.first() == Some(&0) && config.rma_scheme == RmaScheme::Auto;
 
+        // Every idle endpoint keeps it.
+        all.shrink_to_fit();
         let (table, is_new) = self.table_for(&all, &card);
         let direct_owner = is_direct.then_some(card.identity.context);
         let lanes =
