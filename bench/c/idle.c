@@ -58,8 +58,8 @@ static void rest(double seconds) {
 
 static void exchange_bulk(ucp_ep_h *eps, size_t count, int is_hub) {
     for (int round = 0; round < 4; round++) {
-        for (size_t i = 0; i < 8 * count; i++)
-            greet(workers[is_hub ? hub_count - 1 : i / 8], eps[i / 8], 4 * KIB);
+        for (size_t i = 0; i < 2 * count; i++)
+            greet(workers[is_hub ? hub_count - 1 : i / 2], eps[i / 2], 16 * KIB);
         meet();
     }
     rest(100 * point_seconds);
@@ -191,6 +191,8 @@ static void be_hubs(size_t most) {
     for (size_t i = 0; i < hub_count; i++) workers[worker_count++] = open_worker(context, &shared->hubs[i]);
     for (size_t i = 0; i < hub_count; i++) {
         meet();
+        /* Reading these maps their pages, which are no cost of the library's. */
+        for (size_t peer = 0; peer < most; peer++) CHECK(shared->peers[peer].is_written);
         before = memory_now();
         meet();
         for (size_t peer = 0; peer < plan.sizes[i]; peer++)

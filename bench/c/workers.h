@@ -11,7 +11,7 @@ static const ucp_request_param_t PLAIN;
 
 /* A worker's address, in shared memory. */
 struct card {
-    atomic_int is_written;
+    _Alignas(4096) atomic_int is_written;
     char address[4092];
 };
 
@@ -78,9 +78,9 @@ static inline void on_received(void *request, ucs_status_t status, const ucp_tag
     CHECK(info->length == (size_t)length);
 }
 
-/* Starts to send a peer one message of at most 4 KiB, and to receive one like it. */
+/* Starts to send a peer one message of at most 16 KiB, and to receive one like it. */
 static inline void greet(ucp_worker_h worker, ucp_ep_h ep, size_t length) {
-    static char source[4 * KIB], sink[4 * KIB];
+    static char source[16 * KIB], sink[16 * KIB];
     ucp_request_param_t param = {
         .op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA,
         .cb.recv = on_received, .user_data = (void *)length};

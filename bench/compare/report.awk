@@ -3,6 +3,8 @@
 #   ours|theirs ROUND POINT VALUE UNIT   POINT is TEST/SIZE, or - for the only figure of a run
 #   failed SIDE
 #   end NAME TARGET                      those runs are over
+#   most TEST VALUE                      what ours may not exceed in that test, in its own unit
+#   alone POINT VALUE UNIT               a figure that has no rival
 #   mean TARGET                          for the geometric mean of the suite
 
 BEGIN {
@@ -25,10 +27,13 @@ function gain(a, b, unit) {
     return unit ~ /\/s$/ ? a / b : b / a
 }
 
-function typical(side, point,    round, list, value) {
+function typical(side, point,    round, list) {
     for (round = 1; round <= rounds; round++) list[round] = figure[side, round, point]
-    value = median(list)
-    return sprintf(value >= 1000 ? "%.0f %s" : value >= 10 ? "%.1f %s" : "%.3f %s", value, units[point])
+    return median(list)
+}
+
+function with_unit(value, unit) {
+    return sprintf(value >= 1000 ? "%.0f %s" : value >= 10 ? "%.1f %s" : "%.3f %s", value, unit)
 }
 
 function size_of(point) {
@@ -36,16 +41,25 @@ function size_of(point) {
     return point + 0
 }
 
-function print_row(name, point, target,    round, list, ratio, is_short) {
+function print_row(name, point, target,    round, list, ratio, is_short, test, spread) {
     for (round = 1; round <= rounds; round++)
         list[round] = gain(figure["ours", round, point], figure["theirs", round, point], units[point])
     ratio = median(list)
     is_short = target != "-" && ratio < target + 0
+    test = substr(point, 1, index(point, "/") - 1)
+    if (test in most) {
+        target = "<=" most[test]
+        is_short = typical("ours", point) > most[test]
+    }
+    spread = ratio > 0 ? sprintf("(%.2f-%.2f)", list[1], list[rounds]) : ""
     if (!rows++) printf "\n%-34s %14s %14s %7s %-15s %6s\n", suite, "ours", "theirs", "ratio", "(range)", "target"
-    printf "%-34s %14s %14s %7.2f %-15s %6s%s\n", name, typical("ours", point), typical("theirs", point),
-        ratio, sprintf("(%.2f-%.2f)", list[1], list[rounds]), target, is_short ? "  short" : ""
+    printf "%-34s %14s %14s %7s %-15s %6s%s\n", name, with_unit(typical("ours", point), units[point]),
+        with_unit(typical("theirs", point), units[point]), spread ? sprintf("%.2f", ratio) : "-", spread,
+        target, is_short ? "  short" : ""
     short += is_short
-    if (ratio > 0) { log_sum += log(ratio); logs++ }
+    if (ratio <= 0) return
+    log_sum += log(ratio)
+    logs++
     if (worst_name == "" || ratio < worst) { worst = ratio; worst_name = name }
 }
 
@@ -80,6 +94,8 @@ function end_suite(    mean, is_short) {
 
 $1 == "suite" { end_suite(); suite = $2 }
 $1 == "mean" { mean_target = $2 }
+$1 == "most" { most[$2] = $3 + 0 }
+$1 == "alone" { printf "%s%-34s %14s\n", lone_figures++ ? "" : "\n" suite "\n", $2, with_unit($3, $4); runs++ }
 $1 == "failed" { failure = $2 }
 
 $1 == "ours" || $1 == "theirs" {

@@ -174,3 +174,17 @@ tcp  tag_lat      8192      30000    -
 tcp  tag_lat      1048576   1000     -
 ROWS
 }
+
+suite_scale() {
+    local transports
+    printf 'most %s\n' "total 16" "progress_growth 1.2" "latency_growth 1.2"
+    for transports in sm tcp; do
+        pairs $transports/idle - on "$programs/idle"
+        pairs $transports/mesh - on "$programs/mesh"
+    done
+    pairs sm/match - on "$programs/match"
+}
+
+suite_floor() {
+    "$programs/floor" "${sweep[@]}" | sed 's/^/alone /'
+}
