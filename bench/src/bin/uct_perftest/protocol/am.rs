@@ -6,16 +6,16 @@ use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::rc::Rc;
 
-use ucp::{AmMessage, ReadRequest};
+use ucp::{AmMessage, ReadRequest, SendRequest};
 use ucs::{Result, error};
 
 use super::buffers::{Held, Sink, Source, sinks};
-use super::sends::Sends;
+use super::messages::{Kind, measure};
 use super::session::Session;
 use crate::meter::Figures;
 use crate::pattern::{Pattern, check_equal, heap_buffer};
 use crate::peer::Peer;
-use crate::run::{Exchange, Run};
+use crate::run::Run;
 
 const ID: u16 = 1;
 
@@ -35,30 +35,34 @@ impl Inbox {
     }
 }
 
-struct Am<'a, S: Source, R: Sink> {
+struct Am<R: Sink> {
     header: Vec<u8>,
-    sends: Sends<S>,
     inbox: Rc<Inbox>,
     idle_sinks: Vec<Held<R>>,
     receives: VecDeque<(u64, ReadRequest<R>, R::Owner)>,
-    session: Session<'a>,
 }
 
-impl<S: Source, R: Sink> Am<'_, S, R> {
-    /// The header's bytes differ from the payload's.
-    fn header_pattern(&self, number: u64) -> Pattern {
-        Pattern::new(!self.session.params.seed, number)
-    }
+/// The header's bytes differ from the payload's.
+fn header_pattern(session: &Session<'_>, number: u64) -> Pattern {
+    Pattern::new(!session.params.seed, number)
+}
 
-    fn accept(&mut self, number: u64, message: AmMessage, (sink, owner): Held<R>) -> Result<()> {
-        let Session { params, size, .. } = self.session;
+impl<R: Sink> Am<R> {
+    fn accept(
+        &mut self,
+        session: &Session<'_>,
+        number: u64,
+        message: AmMessage,
+        (sink, owner): Held<R>,
+    ) -> Result<()> {
+        let Session { params, size, .. } = *session;
         if params.verify {
             check_equal("a header's length", message.header().len() as u64, params.header as u64)?;
             check_equal("a payload's length", message.payload_len() as u64, size as u64)?;
             if let Some(payload) = message.payload() {
                 Pattern::new(params.seed, number).check(0, payload)?;
             }
-            let header = self.header_pattern(number).check(0, message.header());
+            let header = header_pattern(session, number).check(0, message.header());
             header.map_err(|error| error.context("in a header"))?;
         }
         self.receives.push_back((number, message.recv(sink), owner));
@@ -67,17 +71,17 @@ impl<S: Source, R: Sink> Am<'_, S, R> {
 
     /// Starts to receive what the handler has kept, and finishes the oldest receive if it can.
     #[inline(never)]
-    fn advance(&mut self) -> Result<()> {
+    fn advance(&mut self, session: &Session<'_>) -> Result<()> {
         while let Some(sink) = self.idle_sinks.pop_if(|_| !self.inbox.kept.borrow().is_empty()) {
             let Some((number, message)) = self.inbox.kept.borrow_mut().pop_front() else { break };
-            self.accept(number, message, sink)?;
+            self.accept(session, number, message, sink)?;
         }
         let oldest = self.receives.pop_front_if(|(_, receive, _)| receive.is_complete());
         if let Some((number, receive, owner)) = oldest {
             let (len, sink) = receive.wait();
             len?;
-            if self.session.params.verify {
-                sink.check(&owner, Pattern::new(self.session.params.seed, number))?;
+            if session.params.verify {
+                sink.check(&owner, Pattern::new(session.params.seed, number))?;
             }
             self.idle_sinks.push((sink, owner));
             self.inbox.count();
@@ -92,35 +96,30 @@ impl<S: Source, R: Sink> Am<'_, S, R> {
     }
 }
 
-impl<S: Source, R: Sink> Exchange for Am<'_, S, R> {
+impl<R: Sink> Kind for Am<R> {
     #[inline(always)]
-    fn send(&mut self, peer: &mut Peer<'_>, number: u64) -> Result<()> {
-        let (source, owner) = self.sends.next(&self.session, peer, number)?;
-        if self.session.params.verify {
-            self.header_pattern(number).fill(0, &mut self.header);
+    fn send<S: Source>(&mut self, session: &Session<'_>, source: S, number: u64) -> SendRequest<S> {
+        if session.params.verify {
+            header_pattern(session, number).fill(0, &mut self.header);
         }
-        self.sends.started(self.session.endpoint.am_send(ID, &self.header, source), owner)
+        session.endpoint.am_send(ID, &self.header, source)
     }
 
     #[inline(always)]
-    fn receive(&mut self, peer: &mut Peer<'_>, number: u64, _last: u64) -> Result<()> {
+    fn receive(
+        &mut self,
+        session: &Session<'_>,
+        peer: &mut Peer<'_>,
+        number: u64,
+        _last: u64,
+    ) -> Result<()> {
         loop {
-            self.session
-                .wait(peer, || self.inbox.finished.get() >= number || self.can_advance())?;
+            session.wait(peer, || self.inbox.finished.get() >= number || self.can_advance())?;
             if self.inbox.finished.get() >= number {
                 return Ok(());
             }
-            self.advance()?;
+            self.advance(session)?;
         }
-    }
-
-    fn finish(&mut self, peer: &mut Peer<'_>, _last: u64) -> Result<()> {
-        self.sends.drain(&self.session, peer)?;
-        self.session.confirm(peer)
-    }
-
-    fn progress(&mut self) -> Result<usize> {
-        Ok(self.session.worker.progress())
     }
 }
 
@@ -139,12 +138,11 @@ pub(super) fn run<S: Source, R: Sink>(run: &mut Run<'_>, session: Session<'_>) -
             shared.count();
         }
     });
-    run.measure(&mut Am::<S, R> {
+    let am = Am::<R> {
         header: heap_buffer(params.header, params.seed)?,
-        sends: Sends::new(&session)?,
         inbox,
         idle_sinks: sinks(&session)?,
         receives: VecDeque::new(),
-        session,
-    })
+    };
+    measure::<S>(run, session, am)
 }

@@ -3,6 +3,7 @@
 mod am;
 mod atomic;
 mod buffers;
+mod messages;
 mod multi;
 mod rma;
 mod sends;
