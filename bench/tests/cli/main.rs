@@ -4,6 +4,7 @@ mod batch;
 mod doctor;
 mod protocol;
 mod settings;
+mod sweep;
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};

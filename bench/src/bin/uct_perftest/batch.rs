@@ -12,7 +12,7 @@ use crate::params::Params;
 
 const MAX_TESTS: usize = 1 << 14;
 /// The flags that hold for a whole run.
-const NOT_IN_A_LINE: [&str; 13] = [
+const NOT_IN_A_LINE: [&str; 15] = [
     "server",
     "cpus",
     "port",
@@ -20,6 +20,8 @@ const NOT_IN_A_LINE: [&str; 13] = [
     "loopback",
     "pair",
     "batches",
+    "sweep",
+    "plot",
     "rank",
     "final_only",
     "csv",

@@ -12,6 +12,8 @@ use crate::params::{
 
 const DEFAULT_ITERATIONS: u64 = 1_000_000;
 const DEFAULT_WARMUP: u64 = 10_000;
+/// A UCT operation is not split, and every transport copies this much.
+const LONGEST_UCT_SWEEP: usize = 8 << 10;
 
 /// Measures latency, bandwidth and message rate between two processes.
 ///
@@ -53,6 +55,13 @@ pub(crate) struct Flags {
     /// Start a peer process, and use no network device but loopback
     #[arg(long)]
     pub(crate) pair: bool,
+    /// Measure the test, each test of the batch, or else each transport, at the sizes of -s or at
+    /// each power of two from 8 to 16m. With no address and no -l, it implies --pair
+    #[arg(long)]
+    pub(crate) sweep: bool,
+    /// Draw the sweep's latency and bandwidth by size, as SVG
+    #[arg(long, value_name = "FILE", requires = "sweep")]
+    pub(crate) plot: Option<PathBuf>,
     /// Check every payload, and fail on a wrong byte. The checking is timed too
     #[arg(long)]
     pub(crate) verify: bool,
@@ -139,6 +148,10 @@ enum ThreadLevel {
 #[derive(Clone)]
 pub(crate) struct Sizes(pub(crate) Vec<usize>);
 
+pub(crate) fn sweep_sizes() -> Vec<usize> {
+    (3..=24).map(|power| 1 << power).collect()
+}
+
 fn parse_sizes(text: &str) -> Result<Sizes, String> {
     let mut sizes = Vec::new();
     for item in text.split(',') {
@@ -160,8 +173,19 @@ impl Flags {
     /// The parameters of the test that `-t` names.
     pub(crate) fn checked_params(&self) -> Result<Params> {
         let test = self.test.ok_or(error!(InvalidParam, "give a test with -t; -h lists them"))?;
-        let params = self.params(test)?;
-        params.check().map(|()| params)
+        let mut params = self.params(test)?;
+        if !self.sweep {
+            return params.check().map(|()| params);
+        }
+        if self.sizes.is_none() {
+            params.sizes = match test.family() {
+                Family::Atomic | Family::UcpAtomic => vec![4, 8],
+                _ => sweep_sizes(),
+            };
+            params.sizes.retain(|&size| test.is_ucp() || size <= LONGEST_UCT_SWEEP);
+        }
+        params.sizes.iter().try_for_each(|&size| params.at_size(size).check())?;
+        Ok(params)
     }
 
     /// Fails if `test` is a UCT test and a flag is given that only the UCP tests take.

@@ -10,6 +10,7 @@ mod meter;
 mod params;
 mod pattern;
 mod peer;
+mod plot;
 mod protocol;
 mod report;
 mod rma;
@@ -51,6 +52,8 @@ fn pin(cpus: &[usize]) -> Result<()> {
 /// The side that chooses the tests and reports them.
 pub(crate) struct Client<'a> {
     pub(crate) flags: &'a Flags,
+    /// As the environment has it, and as the next test is to use it.
+    given_config: Config,
     pub(crate) config: Config,
     control: Option<Control>,
 }
@@ -73,6 +76,18 @@ impl Client<'_> {
                 .execute(config)
         });
         result.map_err(|error| control.share_failure(error))
+    }
+
+    /// Sets the devices for tests on `transport`.
+    pub(crate) fn choose_devices(&mut self, transport: Option<&str>) {
+        if self.flags.pair {
+            self.config = keep_to_host(self.given_config.clone(), transport);
+        }
+    }
+
+    /// A transport that stays inside one process has no use for a peer.
+    pub(crate) fn is_alone_in(&self, params: &Params) -> bool {
+        self.flags.loopback || (self.flags.pair && params.transport.as_deref() == Some("self"))
     }
 
     /// Starts the peer of `--pair`, in place of one that has failed.
@@ -139,20 +154,16 @@ fn run_server(flags: &Flags, config: &Config) -> Result<()> {
 }
 
 /// Runs `cases` in turn, until one fails.
-fn run_cases(client: &mut Client<'_>, cases: &[Case], config: &Config) -> Result<()> {
+fn run_cases(client: &mut Client<'_>, cases: &[Case]) -> Result<()> {
     let flags = client.flags;
     let mut report = Report::new(flags, &cases[0]);
     let ran = cases.iter().try_for_each(|case @ Case { names, params }| {
         if flags.server.is_none() && names.is_empty() && !flags.csv && !flags.json {
             print_description(params)?;
         }
-        if flags.pair {
-            client.config = keep_to_host(config.clone(), params.transport.as_deref());
-        }
-        // A transport that stays inside one process has no use for a peer.
-        let alone = flags.loopback || (flags.pair && params.transport.as_deref() == Some("self"));
+        client.choose_devices(params.transport.as_deref());
         report.begin(case);
-        match client.run(params, alone, &mut |meter| report.tick(meter)) {
+        match client.run(params, client.is_alone_in(params), &mut |meter| report.tick(meter)) {
             Ok(figures) => report.finish(figures),
             Err(error) if names.is_empty() => Err(error),
             Err(error) => Err(error.context(names.join("/"))),
@@ -164,7 +175,8 @@ fn run_cases(client: &mut Client<'_>, cases: &[Case], config: &Config) -> Result
 fn run_client(flags: &Flags, config: Config) -> Result<()> {
     let is_survey = flags.pair && flags.test.is_none() && flags.batches.is_empty();
     let cases = if is_survey { Vec::new() } else { batch::cases(flags)? };
-    let mut client = Client { flags, config: config.clone(), control: None };
+    flags.plot.as_deref().map(plot::check_writable).transpose()?;
+    let mut client = Client { flags, given_config: config.clone(), config, control: None };
     let mut cpus = &flags.cpus[..];
     if let Some(server) = &flags.server {
         client.control = Some(Control::connect(server, flags.port, flags.ipv6)?);
@@ -174,18 +186,17 @@ fn run_client(flags: &Flags, config: Config) -> Result<()> {
     }
     pin(cpus)?;
 
-    if is_survey {
-        client.config = keep_to_host(config, flags.transport.as_deref());
-        survey::run(&mut client)?;
+    if is_survey || flags.sweep {
+        survey::run(&mut client, &cases)?;
     } else {
-        run_cases(&mut client, &cases, &config)?;
+        run_cases(&mut client, &cases)?;
     }
     client.control.map_or(Ok(()), |mut control| control.send(&Note::Quit))
 }
 
 fn run(flags: &Flags) -> Result<()> {
     let config = Config::from_env()?;
-    if flags.test == Some(params::Test::MemReg) && flags.batches.is_empty() {
+    if flags.test == Some(params::Test::MemReg) && flags.batches.is_empty() && !flags.sweep {
         flags.check_layer(params::Test::MemReg)?;
         return pin(&flags.cpus).and_then(|()| mem_reg::run(flags, config.uct));
     }
@@ -197,7 +208,8 @@ fn run(flags: &Flags) -> Result<()> {
 }
 
 fn main() -> ExitCode {
-    let flags = Flags::parse();
+    let mut flags = Flags::parse();
+    flags.pair |= flags.sweep && flags.server.is_none() && !flags.loopback;
     let Err(error) = run(&flags) else { return ExitCode::SUCCESS };
     // A parent reports its peer's failure itself.
     if !flags.serve_parent {

@@ -224,6 +224,11 @@ impl Params {
         self.sizes.iter().fold(0, |sum, &size| sum.saturating_add(size))
     }
 
+    /// One point of a sweep.
+    pub(crate) fn at_size(&self, size: usize) -> Self {
+        Self { sizes: vec![size], ..self.clone() }
+    }
+
     pub(crate) fn check(&self) -> Result<()> {
         let (family, test, size) = (self.test.family(), name_of(self.test), self.size());
         let layouts: &[Layout] = match family {

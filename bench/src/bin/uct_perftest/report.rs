@@ -55,7 +55,7 @@ pub(crate) fn print_description(params: &Params) -> Result<()> {
 }
 
 /// A CSV cell that a spreadsheet reads as `text`, and never as a formula.
-fn csv_text(text: &str) -> String {
+pub(crate) fn csv_text(text: &str) -> String {
     let guard = if text.trim_start().starts_with(['=', '+', '-', '@']) { "'" } else { "" };
     if text.contains([',', ';', '"', '\t', '\r', '\n']) {
         format!("\"{guard}{}\"", text.replace('"', "\"\""))
