@@ -112,6 +112,9 @@ messages! {
     28 Ping { reserved }
     /// That sign.
     29 Pong { reserved }
+    /// The header and the whole payload of an active message follow. `word` is an [`AmWord`], with
+    /// the pair in the bits above it.
+    30 AmBrief { word }
 }
 
 /// The longest header that a payload follows.
@@ -143,6 +146,23 @@ impl AmWord {
     #[inline(always)]
     pub fn from_bits(bits: u64) -> Self {
         Self { id: bits as u16, header_len: (bits >> 16) as u16, reply: bits >> 32 & 1 != 0 }
+    }
+}
+
+impl AmBrief {
+    const PAIR_SHIFT: u32 = 33;
+
+    /// The header for `word`, unless the number of the pair is too great.
+    #[inline(always)]
+    pub fn new(word: u64, pair: u64) -> Option<Self> {
+        let fits = pair >> (u64::BITS - Self::PAIR_SHIFT) == 0;
+        fits.then_some(Self { word: word | pair << Self::PAIR_SHIFT })
+    }
+
+    /// Its word, whose unused bits mean nothing, and its pair.
+    #[inline(always)]
+    pub fn split(self) -> (u64, u64) {
+        (self.word, self.word >> Self::PAIR_SHIFT)
     }
 }
 

@@ -19,9 +19,12 @@ pub unsafe fn raw(source: *const u8, destination: *mut u8, len: usize) {
     }
     // SAFETY: each arm stays within `len` bytes, for which the caller vouches.
     unsafe {
-        if (8..=16).contains(&len) {
-            ends!(8);
-        } else if len > INLINE {
+        if len.wrapping_sub(8) <= 8 {
+            return ends!(8);
+        }
+        // Not rare, but this keeps a word or two on the straight path.
+        std::hint::cold_path();
+        if len > INLINE {
             source.copy_to_nonoverlapping(destination, len);
         } else if len > 32 {
             ends!(32);
@@ -50,14 +53,17 @@ pub fn slice(source: &[u8], destination: &mut [u8]) {
 
 /// Copies bytes that another thread or process may be changing.
 ///
-/// Rust has no byte-wise atomic copy. A call that the compiler cannot see into behaves as one:
-/// a race gives a mix of old and new bytes, and nothing is assumed about them.
+/// Rust has no byte-wise atomic copy. A call that the compiler cannot see into behaves as one, and
+/// so do volatile accesses: a race gives a mix of old and new bytes, and nothing is assumed.
 ///
 /// # Safety
 /// Both ranges are valid for `len` bytes.
-#[inline]
+#[inline(always)]
 pub unsafe fn racy(source: *const u8, destination: *mut u8, len: usize) {
-    if len > 0 {
+    if len == size_of::<u64>() && (source.addr() | destination.addr()).is_multiple_of(8) {
+        // SAFETY: the caller vouches for both words, which are aligned.
+        unsafe { destination.cast::<u64>().write_volatile(source.cast::<u64>().read_volatile()) };
+    } else if len > 0 {
         let memmove = std::hint::black_box(libc::memmove as unsafe extern "C" fn(_, _, _) -> _);
         // SAFETY: the caller vouches for both ranges.
         unsafe { memmove(destination.cast(), source.cast(), len) };

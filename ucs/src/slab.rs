@@ -1,38 +1,50 @@
 //! A table whose keys miss once their entry is gone, so that they can be sent to peers.
 
-use std::num::NonZeroU32;
+use std::num::NonZeroU64;
 
 /// Names one entry of a [`Slab`]. It names nothing after that entry's removal, until the same
 /// slot has been reused 2<sup>32</sup> - 1 times.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Key {
-    index: u32,
-    generation: NonZeroU32,
-}
+#[repr(transparent)]
+pub struct Key(NonZeroU64);
+
+/// A key has its slot's index in its low half, and a generation that is not zero in its high half.
+const GENERATION: u64 = 1 << 32;
 
 impl Key {
+    #[inline]
+    fn first(index: u32) -> Self {
+        Self(NonZeroU64::new(GENERATION | u64::from(index)).expect("it has a generation"))
+    }
+
+    #[inline]
+    fn next(self) -> Self {
+        self.0.checked_add(GENERATION).map_or(Self::first(self.index() as u32), Self)
+    }
+
     /// The entry's slot: small, and unique among the entries that exist.
     #[inline]
     pub fn index(self) -> usize {
-        self.index as usize
+        self.0.get() as u32 as usize
     }
 
     /// The key as a number, which is at least 2<sup>32</sup>.
     #[inline]
     pub fn to_bits(self) -> u64 {
-        u64::from(self.generation.get()) << 32 | u64::from(self.index)
+        self.0.get()
     }
 
     /// The key that [`to_bits`](Self::to_bits) turned into `bits`.
     #[inline]
     pub fn from_bits(bits: u64) -> Option<Self> {
-        Some(Self { index: bits as u32, generation: NonZeroU32::new((bits >> 32) as u32)? })
+        NonZeroU64::new(bits).filter(|_| bits >= GENERATION).map(Self)
     }
 }
 
 #[derive(Debug)]
 struct Slot<T> {
-    generation: NonZeroU32,
+    /// That of its entry, or of its next.
+    key: Key,
     value: Option<T>,
 }
 
@@ -66,11 +78,8 @@ impl<T> Slab<T> {
     #[inline]
     pub fn next_key(&self) -> Key {
         match self.free.last() {
-            Some(&index) => Key { index, generation: self.slots[index as usize].generation },
-            None => Key {
-                index: u32::try_from(self.slots.len()).expect("a slab has a 32-bit index"),
-                generation: NonZeroU32::MIN,
-            },
+            Some(&index) => self.slots[index as usize].key,
+            None => Key::first(u32::try_from(self.slots.len()).expect("a slab has a 32-bit index")),
         }
     }
 
@@ -81,7 +90,7 @@ impl<T> Slab<T> {
         match self.free.pop() {
             Some(_) => self.slots[key.index()].value = Some(value),
             None => {
-                self.slots.push(Slot { generation: key.generation, value: Some(value) });
+                self.slots.push(Slot { key, value: Some(value) });
                 self.free.reserve(self.slots.len());
             }
         }
@@ -91,21 +100,20 @@ impl<T> Slab<T> {
     /// The entry of `key`, if it still exists.
     #[inline]
     pub fn get(&self, key: Key) -> Option<&T> {
-        self.slots.get(key.index()).filter(|slot| slot.generation == key.generation)?.value.as_ref()
+        self.slots.get(key.index()).filter(|slot| slot.key == key)?.value.as_ref()
     }
 
     /// The entry of `key`, if it still exists.
     #[inline]
     pub fn get_mut(&mut self, key: Key) -> Option<&mut T> {
         let slot = self.slots.get_mut(key.index())?;
-        if slot.generation == key.generation { slot.value.as_mut() } else { None }
+        if slot.key == key { slot.value.as_mut() } else { None }
     }
 
     /// The key of the entry now in slot `index`.
     #[inline]
     pub fn key_at(&self, index: usize) -> Option<Key> {
-        let slot = self.slots.get(index).filter(|slot| slot.value.is_some())?;
-        Some(Key { index: index as u32, generation: slot.generation })
+        self.slots.get(index).filter(|slot| slot.value.is_some()).map(|slot| slot.key)
     }
 
     /// One more than the highest slot ever used.
@@ -118,16 +126,14 @@ impl<T> Slab<T> {
     #[inline]
     pub fn remove(&mut self, key: Key) -> Option<T> {
         let slot = self.slots.get_mut(key.index())?;
-        let value = slot.value.take_if(|_| slot.generation == key.generation)?;
-        slot.generation = slot.generation.checked_add(1).unwrap_or(NonZeroU32::MIN);
-        self.free.push(key.index);
+        let value = slot.value.take_if(|_| slot.key == key)?;
+        slot.key = key.next();
+        self.free.push(key.index() as u32);
         Some(value)
     }
 
     /// Every entry, by slot.
     pub fn iter(&self) -> impl Iterator<Item = (Key, &T)> {
-        self.slots.iter().zip(0..).filter_map(|(slot, index)| {
-            Some((Key { index, generation: slot.generation }, slot.value.as_ref()?))
-        })
+        self.slots.iter().filter_map(|slot| Some((slot.key, slot.value.as_ref()?)))
     }
 }

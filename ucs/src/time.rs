@@ -40,8 +40,14 @@ impl Pacer {
     /// Call before each poll. Returns the time, if it is worth knowing again.
     #[inline(always)]
     pub fn tick(&mut self) -> Option<Instant> {
+        if self.is_due() { self.look() } else { None }
+    }
+
+    /// The first half of [`tick`](Self::tick): whether [`look`](Self::look) must follow.
+    #[inline(always)]
+    pub fn is_due(&mut self) -> bool {
         self.countdown -= 1;
-        if self.countdown == 0 { self.look() } else { None }
+        self.countdown == 0
     }
 
     /// Call after each poll, with how much it found.
@@ -52,8 +58,19 @@ impl Pacer {
         }
     }
 
+    /// Counts a poll and returns true, unless it is one that has to [`tick`](Self::tick).
+    #[inline(always)]
+    pub fn skip(&mut self) -> bool {
+        let may = self.countdown > 1;
+        if may {
+            self.countdown -= 1;
+        }
+        may
+    }
+
+    /// The second half.
     #[inline(never)]
-    fn look(&mut self) -> Option<Instant> {
+    pub fn look(&mut self) -> Option<Instant> {
         let coarse = clock_gettime(ClockId::MonotonicCoarse);
         let now = (self.then == 0 || coarse != self.coarse).then(|| self.read_clock(coarse));
         self.countdown = self.then.min(COARSE_STRIDE);

@@ -100,6 +100,8 @@ pub use memory::{
 #[doc(hidden)]
 pub use memory::Span;
 pub use selection::{Discovery, discover};
+#[doc(hidden)]
+pub use shm::{Inlet, Outbox, Plain, Posted, Sighting};
 pub use shm::{RingSize, ShmConfig};
 pub use tcp::{AddressFamily, TcpConfig};
 /// The tier below, some of whose types a transport of another crate needs.

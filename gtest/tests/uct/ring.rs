@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use proptest::collection::vec;
 use proptest::prelude::*;
-use uct::internals::ring::{Consumer, Fetched, Offered, Producer, RingMemory, footprint};
+use uct::internals::ring::{Consumer, Fetched, Offered, Plain, Producer, RingMemory, footprint};
 
 const CAPACITY: usize = 8192;
 const SMALLEST_WINDOW: usize = 512;
@@ -85,11 +85,10 @@ impl Ring {
 
     fn push_plain(&mut self, id: u8, len: usize) -> bool {
         let bytes = gtest::payload(id.into(), 8 + len);
-        let pushed = self.producer.push_plain(
-            id,
-            u64::from_le_bytes(bytes[..8].try_into().unwrap()),
-            &bytes[8..],
-        );
+        let pushed = self
+            .producer
+            .push_plain(id, u64::from_le_bytes(bytes[..8].try_into().unwrap()), &bytes[8..])
+            .is_some();
         self.model.extend(pushed.then_some((id, bytes)));
         pushed
     }
@@ -97,7 +96,29 @@ impl Ring {
     /// Takes one record, and says whether there was one.
     fn pop(&mut self, by_offer: bool) -> bool {
         let mut found = None;
+        if by_offer {
+            let id = self.consumer.next_id();
+            let mut take = |plain: Plain<'_>| {
+                found = Some((id, [&plain.word.to_le_bytes(), plain.bytes()].concat()));
+            };
+            match self.model.len() % 3 {
+                0 => {
+                    _ = self.consumer.offer_plain(id, 1, |plain| {
+                        take(plain);
+                        true
+                    })
+                }
+                1 => {
+                    _ = self.consumer.take_plain(id, |plain| {
+                        take(plain);
+                        Some(())
+                    })
+                }
+                _ => {}
+            }
+        }
         let mut publish = by_offer
+            && found.is_none()
             && Offered::Taken { publish: true }
                 == self.consumer.offer(|id, data| found.replace((id, data.to_vec())).is_none());
         while found.is_none() {

@@ -6,11 +6,13 @@ use std::rc::Rc;
 
 use ucs::Result;
 
+use super::completion::State;
 use super::shared::Shared;
 use super::slot::Handle;
 use super::{Endpoint, ReadRequest, RecvBuffer, SendBuffer, SendRequest, Worker};
 use crate::am::Incoming;
 use crate::engine::{Topic, Urge};
+use crate::wire::{AmBrief, AmWord, Header};
 
 /// The protocol of an active message. By default it is chosen by size.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -42,6 +44,13 @@ impl Endpoint {
         payload: B,
         AmOptions(urge): AmOptions,
     ) -> SendRequest<B> {
+        let brief = AmBrief::new(AmWord { id, header_len: 0, reply: true }.to_bits(), self.pair);
+        if let Some(AmBrief { word }) =
+            brief.filter(|_| header.is_empty() && urge != Urge::Rendezvous)
+            && self.send_express(AmBrief::ID, word, &payload)
+        {
+            return SendRequest(State::Done(payload));
+        }
         self.send(
             (0, payload),
             |engine, link, bytes| match urge {

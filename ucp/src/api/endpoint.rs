@@ -1,13 +1,13 @@
 //! A worker's handle to one peer: its life, and its stream.
 
-use std::cell::Cell;
+use std::cell::{Cell, OnceCell};
 use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::rc::Rc;
 
 use ucs::Error;
 use ucs::slab::Key;
-use uct::{Started, Ticket};
+use uct::{Posted, Started, Ticket};
 
 use super::completion::State;
 use super::shared::Shared;
@@ -15,6 +15,7 @@ use super::slot::Handle;
 use super::{ReadRequest, RecvBuffer, Request, SendBuffer, SendRequest};
 use crate::data::Datatype;
 use crate::engine::{Active, Engine, Notice, Topic, other_half};
+use crate::message::Express;
 
 /// Where operations on one peer go. Its messages are matched there in the order in which they
 /// were sent.
@@ -26,6 +27,7 @@ pub struct Endpoint {
     pub(super) key: Key,
     /// Its main link, once a request has found that it has one.
     pub(super) link: Cell<Option<Key>>,
+    express: OnceCell<Rc<Express>>,
     /// What the peer calls its pair.
     pub(super) pair: u64,
 }
@@ -35,7 +37,38 @@ impl Endpoint {
     pub(super) fn new(worker: &Rc<Shared>, key: Key) -> Self {
         let engine = worker.engine.borrow();
         let pair = engine.state.endpoints.get(key).map_or(0, |endpoint| other_half(endpoint.pair));
-        Self { worker: worker.clone(), key, link: Cell::new(engine.link_of_endpoint(key)), pair }
+        let (link, express) = Default::default();
+        let endpoint = Self { worker: worker.clone(), key, link, express, pair };
+        endpoint.find_link(&engine);
+        endpoint
+    }
+
+    #[inline]
+    fn find_link(&self, engine: &Engine) {
+        self.link.set(engine.link_of_endpoint(self.key));
+        if self.express.get().is_none()
+            && let Some(express) = engine.express_of(self.link.get())
+        {
+            let _ = self.express.set(express);
+        }
+    }
+
+    /// Sends one of the shortest messages, whose header is one word, and says whether it could.
+    #[inline(always)]
+    pub(super) fn send_express(&self, id: u8, word: u64, buffer: &impl SendBuffer) -> bool {
+        let (Some(bytes), Some(express)) = (buffer.contiguous(), self.express.get()) else {
+            return false;
+        };
+        // A generic datatype's functions run within the engine, and must not send.
+        let mut engine = self.worker.engine.borrow_mut();
+        // SAFETY: the engine is borrowed.
+        #[allow(unsafe_code)]
+        let posted = unsafe { express.post(id, word, bytes) };
+        if posted == Posted::Unannounced {
+            std::hint::cold_path();
+            engine.announce_express(self.link.get());
+        }
+        posted != Posted::No
     }
 
     /// Gives the engine a request.
@@ -43,12 +76,12 @@ impl Endpoint {
     pub(super) fn submit(&self, start: impl FnOnce(&mut Engine, Key)) {
         self.worker.with_engine(|engine| {
             start(engine, self.key);
-            self.link.set(engine.link_of_endpoint(self.key));
+            self.find_link(engine);
         });
     }
 
     /// Sends `buffer` by `inline` if that takes it, and otherwise as a request.
-    #[inline(always)]
+    #[inline(never)]
     pub(super) fn send<B: SendBuffer>(
         &self,
         (tag, buffer): (u64, B),

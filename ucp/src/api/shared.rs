@@ -126,8 +126,6 @@ impl Shared {
                     drop(engine);
                     self.waiters.wake(Topic::Petition);
                 }
-                #[cfg(feature = "capi")]
-                Some(Notice::Glance(_)) => {}
             }
             count += 1;
         }

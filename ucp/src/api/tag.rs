@@ -7,12 +7,14 @@ use std::rc::Rc;
 use ucs::Result;
 use ucs::slab::Key;
 
+use super::completion::State;
 use super::shared::Shared;
 use super::slot::{Handle, run_borrowed};
 use super::waiters::OnDrop;
 use super::{Endpoint, RecvBuffer, RecvError, RecvRequest, SendBuffer, SendRequest, Worker};
 use crate::TagInfo;
 use crate::engine::Topic;
+use crate::wire::{Eager, Header};
 
 impl Endpoint {
     /// Sends `buffer` with `tag`.
@@ -23,6 +25,9 @@ impl Endpoint {
     /// If the request is dropped, the message is still sent.
     #[inline(always)]
     pub fn tag_send<B: SendBuffer>(&self, tag: u64, buffer: B) -> SendRequest<B> {
+        if self.send_express(Eager::ID, tag, &buffer) {
+            return SendRequest(State::Done(buffer));
+        }
         self.send(
             (tag, buffer),
             #[inline(always)]

@@ -12,12 +12,12 @@ use super::abi::*;
 use super::args::{Bytes, StatusPtr, required, status_of};
 use super::buffer::Direction;
 use super::endpoint::Endpoint;
-use super::glance::{ALIGNMENT, Glance};
 use super::request::Length;
 use super::worker::{Entered, Worker};
 use crate::am::Incoming;
-use crate::engine::{Urge, Violation};
-use crate::wire::AmWord;
+use crate::am::glance::{ALIGNMENT, Glance};
+use crate::engine::Urge;
+use crate::wire::{AmBrief, AmWord, Header};
 
 #[derive(Clone, Copy)]
 enum Handler {
@@ -107,50 +107,48 @@ impl Entered<'_> {
             param.recv_attr |= UCP_AM_RECV_ATTR_FIELD_REPLY_EP;
             param.reply_ep = self.reply_endpoint(link, pair);
         }
-        match self.inbound.handlers[usize::from(word.id)] {
-            Some(Handler::Current(handler, arg)) => {
-                let header = if word.header_len == 0 { ptr::null() } else { header };
-                handler(arg, header, word.header_len.into(), payload.base, payload.len, &param)
-            }
-            Some(Handler::Old(handler, arg)) if recv_attr != UCP_AM_RECV_ATTR_FLAG_RNDV => {
-                let flags = if recv_attr == 0 { 0 } else { UCP_CB_PARAM_FLAG_DATA };
-                handler(arg, payload.base, payload.len, param.reply_ep, flags)
-            }
-            _ => {
-                log!(
-                    Error,
-                    "the handler of id {} takes no rendezvous, so a message was dropped",
-                    word.id
-                );
-                UCS_OK
-            }
-        }
+        let header = if word.header_len == 0 { ptr::null() } else { header };
+        self.call_handler(word.id, (header, word.header_len.into()), payload, param)
     }
 
     #[inline(always)]
-    pub(super) fn on_glance(&mut self, glance: Glance) {
-        let (word, glances) =
-            (AmWord::from_bits(glance.word), &mut self.engine.state.handlers.glances);
-        let mut payload = glances.bytes(glance);
-        let header = payload.split_off(word.header_len.into());
-        if !glances.allows(word.id) {
-            return self.on_stale_glance(glance, [header, payload]);
-        }
-        if self.show((word, glance.link, glance.pair), 0, header.base, payload) == UCS_INPROGRESS {
-            log!(Error, "the handler of id {} kept data that was not flagged for that", word.id);
+    fn call_handler(
+        &mut self,
+        id: u16,
+        (header, header_len): (*const u8, usize),
+        payload: IoVec,
+        param: ucp_am_recv_param_t,
+    ) -> i8 {
+        match self.inbound.handlers[usize::from(id)] {
+            Some(Handler::Current(handler, arg)) => {
+                handler(arg, header, header_len, payload.base, payload.len, &param)
+            }
+            Some(Handler::Old(handler, arg))
+                if param.recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV == 0 =>
+            {
+                let may_keep = param.recv_attr & UCP_AM_RECV_ATTR_FLAG_DATA != 0;
+                let flags = if may_keep { UCP_CB_PARAM_FLAG_DATA } else { 0 };
+                handler(arg, payload.base, payload.len, param.reply_ep, flags)
+            }
+            _ => drop_rendezvous(id),
         }
     }
 
-    /// An earlier callback has changed the handler, so the message goes the long way after all.
-    #[cold]
-    fn on_stale_glance(&mut self, Glance { link, pair, word, .. }: Glance, parts: [IoVec; 2]) {
-        // SAFETY: they are the bytes of the message, and are not cleared meanwhile.
-        let [header, payload] =
-            parts.map(|part| unsafe { std::slice::from_raw_parts(part.base, part.len) });
-        match self.engine.state.record_whole_am((link, pair), word, (header, payload)) {
-            Ok(arrival) => self.on_message(arrival),
-            Err(Violation(why)) => log!(Warn, "dropped an active message that {why}"),
+    /// Shows a payload that cannot be kept, of a message with no header that wants no reply.
+    #[inline(always)]
+    pub(super) fn show_bare(&mut self, id: u16, payload: IoVec) {
+        let param = ucp_am_recv_param_t { recv_attr: 0, reply_ep: ptr::null() };
+        check_unkept(id, self.call_handler(id, (ptr::null(), 0), payload, param));
+    }
+
+    #[inline(always)]
+    pub(super) fn on_glance(&mut self, glance: Glance, [header, payload]: [IoVec; 2]) {
+        let word = AmWord::from_bits(glance.word);
+        if word.header_len == 0 && !word.reply {
+            return self.show_bare(word.id, payload);
         }
+        std::hint::cold_path();
+        check_unkept(word.id, self.show((word, glance.link, glance.pair), 0, header.base, payload));
     }
 
     #[inline(never)]
@@ -186,6 +184,24 @@ impl Entered<'_> {
         self.engine.set_am_handled(id, handler.is_some());
         self.rouse();
     }
+}
+
+#[inline(always)]
+fn check_unkept(id: u16, status: i8) {
+    #[cold]
+    fn complain(id: u16) {
+        log!(Error, "the handler of id {id} kept data that was not flagged for that");
+    }
+
+    if status == UCS_INPROGRESS {
+        complain(id);
+    }
+}
+
+#[cold]
+fn drop_rendezvous(id: u16) -> i8 {
+    log!(Error, "the handler of id {id} takes no rendezvous, so a message was dropped");
+    UCS_OK
 }
 
 #[cold]
@@ -228,6 +244,42 @@ extern "C" fn ucp_worker_set_am_handler(
 /// The header is always copied.
 #[unsafe(no_mangle)]
 pub(super) extern "C" fn ucp_am_send_nbx(
+    endpoint: &Endpoint,
+    id: c_uint,
+    header: Bytes,
+    header_len: usize,
+    buffer: Bytes,
+    count: usize,
+    param: Param,
+) -> StatusPtr {
+    if header_len == 0
+        && let Some(AmBrief { word }) = brief_header(endpoint, id, param)
+        && let Some(done) = endpoint.send_express((AmBrief::ID, word), (param, buffer, count))
+    {
+        return done;
+    }
+    std::hint::cold_path();
+    send_any(endpoint, id, header, header_len, buffer, count, param)
+}
+
+#[inline(always)]
+fn brief_header(endpoint: &Endpoint, id: c_uint, param: Param) -> Option<AmBrief> {
+    if param.is_null() {
+        return None;
+    }
+    let mut word = AmWord { id: id.try_into().ok()?, header_len: 0, reply: false };
+    if let Some(flags) = param.flags().get() {
+        std::hint::cold_path();
+        if flags & UCP_AM_SEND_FLAG_RNDV != 0 {
+            return None;
+        }
+        word.reply = flags & UCP_AM_SEND_FLAG_REPLY != 0;
+    }
+    AmBrief::new(word.to_bits(), endpoint.pair)
+}
+
+#[inline(never)]
+extern "C" fn send_any(
     endpoint: &Endpoint,
     id: c_uint,
     header: Bytes,

@@ -16,6 +16,10 @@ use crate::memory::Mapped;
 /// Shorter buffers are copied, and holding their registration would only cost time.
 const MIN_REGISTERED: usize = 1024;
 
+/// The fields for memory types, handles and lists.
+const UNUSUAL: u32 =
+    UCP_OP_ATTR_FIELD_MEMORY_TYPE | UCP_OP_ATTR_FIELD_MEMH | UCP_OP_ATTR_FIELD_REMOTE;
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Direction {
     Out,
@@ -78,6 +82,20 @@ pub(super) fn describe(
 }
 
 impl Param {
+    /// Whether it has none of `flags`, and says no more of its buffer than that it is bytes.
+    #[inline(always)]
+    pub(super) fn is_plain_without(self, flags: u32) -> bool {
+        if self.is_null() || self.has(UNUSUAL | flags) {
+            std::hint::cold_path();
+            return false;
+        }
+        if self.datatype().get().is_some_and(|datatype| datatype != contiguous_type(1)) {
+            std::hint::cold_path();
+            return false;
+        }
+        true
+    }
+
     #[inline(always)]
     pub(super) fn datatype_or_bytes(self) -> u64 {
         self.datatype().get().unwrap_or(contiguous_type(1))
@@ -114,6 +132,9 @@ impl Context {
     /// The buffer of an operation, if it is one range of the host's memory.
     #[inline(always)]
     pub(super) fn plain(&self, param: Param, (buffer, count): (Bytes, usize)) -> Option<IoVec> {
+        if !self.has_cuda && param.is_plain_without(0) {
+            return isize::try_from(count).is_ok().then_some(buffer.range(count));
+        }
         let len = match param.datatype().get() {
             Some(datatype) => count.checked_mul(element_size(datatype)?)?,
             None => count,

@@ -1,12 +1,13 @@
 //! Endpoints: making, asking about, failing and closing them, and what every send goes through.
 
-use std::cell::Cell;
+use std::cell::{Cell, OnceCell};
 use std::net::SocketAddr;
 use std::ptr::{self, NonNull};
+use std::rc::Rc;
 
 use ucs::slab::Key;
 use ucs::{Result, Status, error};
-use uct::{IoVec, Started, Ticket};
+use uct::{IoVec, Outbox, Posted, Started, Ticket};
 
 use super::abi::*;
 use super::args::{
@@ -18,12 +19,15 @@ use crate::Address;
 use crate::address::FORMAT;
 use crate::data::Datatype;
 use crate::engine::{Active, Engine, Sequel, Step, other_half};
+use crate::message::Express;
 
 /// A `ucp_ep_h`. Its cells belong to the thread that has entered its worker.
 pub(super) struct Endpoint {
     pub(super) worker: &'static Worker,
     /// Its main link, once an operation has found that it has one.
     pub(super) link: Cell<Option<Key>>,
+    /// Only the endpoints of an ordinary worker have it.
+    express: OnceCell<Rc<Express>>,
     /// What the peer calls its pair.
     pub(super) pair: u64,
     pub(super) key: Key,
@@ -42,6 +46,7 @@ impl Entered<'_> {
             // SAFETY: the worker frees its endpoints before itself.
             worker: unsafe { &*ptr::from_ref(self.0) },
             link: Cell::new(self.engine.link_of_endpoint(key)),
+            express: OnceCell::new(),
             pair,
             key,
             user_data: Cell::default(),
@@ -72,6 +77,48 @@ impl Entered<'_> {
 }
 
 impl Endpoint {
+    /// Sends one of the shortest messages, whose header is one word, if it can.
+    #[inline(always)]
+    pub(super) fn send_express(
+        &self,
+        (id, word): (u8, u64),
+        (param, buffer, count): (Param, Bytes, usize),
+    ) -> Option<StatusPtr> {
+        if count <= Outbox::MAX_PAYLOAD
+            && let Some(express) = self.express.get()
+            && param.is_plain_without(UCP_OP_ATTR_FLAG_NO_IMM_CMPL)
+        {
+            // SAFETY: that is the length of the client's buffer. The worker has one thread, which
+            // is here.
+            match unsafe { express.post(id, word, buffer.slice(count)) } {
+                Posted::Yes => return Some(StatusPtr::DONE),
+                Posted::Unannounced => return Some(self.announce()),
+                Posted::No => {}
+            }
+        }
+        std::hint::cold_path();
+        None
+    }
+
+    #[cold]
+    #[inline(never)]
+    extern "C" fn announce(&self) -> StatusPtr {
+        self.worker.enter().engine.announce_express(self.link.get());
+        StatusPtr::DONE
+    }
+
+    /// Notes its main link, if it has one.
+    #[inline]
+    fn find_link(&self, engine: &Engine) {
+        self.link.set(engine.link_of_endpoint(self.key));
+        if self.express.get().is_none()
+            && self.worker.is_ordinary()
+            && let Some(express) = engine.express_of(self.link.get())
+        {
+            let _ = self.express.set(express);
+        }
+    }
+
     /// Sends by `inline` if that takes the buffer, and otherwise as a request.
     #[inline(always)]
     pub(super) fn send(
@@ -134,7 +181,7 @@ impl Endpoint {
     ) -> StatusPtr {
         let mut worker = self.worker.enter();
         if param.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) {
-            self.link.set(worker.engine.link_of_endpoint(self.key));
+            self.find_link(&worker.engine);
             self.link.get().inspect(|&link| worker.engine.state.renew_credit(link));
             worker.settle();
             return Status::NoResource.into();
@@ -142,7 +189,7 @@ impl Endpoint {
         match buffer() {
             Ok(buffer) => worker.start((param, tag, buffer), |engine, request| {
                 submit(engine, self.key, request);
-                self.link.set(engine.link_of_endpoint(self.key));
+                self.find_link(engine);
             }),
             Err(error) => StatusPtr::refuse(error),
         }

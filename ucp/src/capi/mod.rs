@@ -15,7 +15,6 @@ mod config;
 mod context;
 mod datatype;
 mod endpoint;
-mod glance;
 mod listener;
 mod memory;
 mod progress;
@@ -27,4 +26,3 @@ mod tag;
 mod worker;
 
 pub use abi::layout_probe;
-pub(crate) use glance::{Glance, Glances};

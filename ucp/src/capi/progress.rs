@@ -1,6 +1,7 @@
 //! Making progress, which is when the client's callbacks run, and sleeping between.
 
 use std::ffi::{c_int, c_uint};
+use std::mem::ManuallyDrop;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::Ordering;
 use std::time::Duration;
@@ -8,13 +9,15 @@ use std::time::Duration;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use ucs::time::Spin;
 use ucs::{OsContext, Result, Status, error};
+use uct::{Inlet, IoVec, Outbox};
 
 use super::abi::*;
 use super::args::{Out, StatusPtr, report, status_of};
 use super::request::{ucp_request_check_status, ucp_request_free};
 use super::worker::{Entered, Worker};
 use crate::Signal;
-use crate::engine::{Engine, Notice};
+use crate::engine::{Engine, Notice, Sighted};
+use crate::wire::{AmBrief, AmWord, Eager, Header};
 
 const ONE_SIDED: u64 = UCP_FEATURE_RMA | UCP_FEATURE_AMO32 | UCP_FEATURE_AMO64;
 /// A peer's store to mapped memory, or an adapter's, raises no event. A client that may be waiting
@@ -81,6 +84,18 @@ impl Entered<'_> {
         count
     }
 
+    /// Ends a progress call in which the engine had so much to do.
+    #[inline(always)]
+    fn call_back(&mut self, mut count: usize) -> c_uint {
+        if self.engine.is_unsettled() {
+            count += self.run_callbacks();
+        }
+        if self.engine.state.has_news() {
+            count += self.run_handlers();
+        }
+        count as c_uint
+    }
+
     /// No handler runs within another, since nesting would go as deep as the queue is long.
     #[inline(never)]
     fn run_handlers(&mut self) -> usize {
@@ -88,13 +103,17 @@ impl Entered<'_> {
             return 0;
         }
         let mut count = 0;
-        while let Some(notice) = self.engine.state.notices.pop_front() {
-            match notice {
-                Notice::Message(arrival) => self.on_message(arrival),
-                Notice::Glance(glance) => self.on_glance(glance),
-                Notice::EndpointFailed(key) => self.on_failure(key),
-                Notice::Petition => self.on_petition(),
-                Notice::Wake(_) => {}
+        loop {
+            while let Some((glance, parts)) = self.engine.state.handlers.glances.next() {
+                self.on_glance(glance, parts);
+                count += 1;
+            }
+            match self.engine.state.notices.pop_front() {
+                None => break,
+                Some(Notice::Message(arrival)) => self.on_message(arrival),
+                Some(Notice::EndpointFailed(key)) => self.on_failure(key),
+                Some(Notice::Petition) => self.on_petition(),
+                Some(Notice::Wake(_)) => {}
             }
             count += 1;
         }
@@ -138,19 +157,91 @@ impl Worker {
 
 #[unsafe(no_mangle)]
 extern "C" fn ucp_worker_progress(worker: &Worker) -> c_uint {
+    let Some(mut entered) = worker.unlocked() else { return progress_locked(worker) };
+    if !entered.engine.state.notices.is_empty() {
+        return make_round(worker);
+    }
+    match entered.engine.look() {
+        Sighted::Nothing => 0,
+        Sighted::Leisure(interface) => use_spare_time(worker, interface),
+        Sighted::Messages(interface, inlet, _) => match inlet.next_id() {
+            Eager::ID => take_tagged(worker, interface, inlet),
+            AmBrief::ID => take_active(worker, interface, inlet),
+            _ => take_one(worker, interface, inlet),
+        },
+        Sighted::Unknown => make_round(worker),
+    }
+}
+
+// The rest of a progress call on a worker that needs no lock. An inlet's memory is apart from the
+// worker's own, and is not used once a callback has been called.
+
+#[inline(never)]
+#[allow(improper_ctypes_definitions)]
+extern "C" fn take_tagged(worker: &Worker, interface: usize, mut inlet: Inlet<'_>) -> c_uint {
+    let mut entered = ManuallyDrop::new(Entered(worker));
+    let Some(receive) = entered.engine.state.take_short_tagged(&mut inlet) else {
+        std::hint::cold_path();
+        return take_one(worker, interface, inlet);
+    };
+    let count = entered.engine.note_one();
+    receive.finish_now()();
+    count as c_uint
+}
+
+#[inline(never)]
+#[allow(improper_ctypes_definitions)]
+extern "C" fn take_active(worker: &Worker, interface: usize, mut inlet: Inlet<'_>) -> c_uint {
+    #[repr(align(8))]
+    struct Payload([u8; Outbox::MAX_PAYLOAD]);
+
+    let mut entered = ManuallyDrop::new(Entered(worker));
+    let Some((word, len, mut payload)) = inlet.take_short(AmBrief::ID, |message| {
+        let is_simple = !entered.is_in_handler
+            && !AmWord::from_bits(message.word).reply
+            && entered.engine.state.handlers.glances.takes_bare(message.word);
+        is_simple.then_some((message.word, message.len, Payload(*message.room)))
+    }) else {
+        std::hint::cold_path();
+        return take_one(worker, interface, inlet);
+    };
+    entered.is_in_handler = true;
+    entered.show_bare(AmWord::from_bits(word).id, IoVec { base: payload.0.as_mut_ptr(), len });
+    entered.is_in_handler = false;
+    entered.engine.note_one() as c_uint
+}
+
+#[inline(never)]
+extern "C" fn use_spare_time(worker: &Worker, interface: usize) -> c_uint {
+    ManuallyDrop::new(Entered(worker)).engine.use_spare_time(interface) as c_uint
+}
+
+#[inline(never)]
+#[allow(improper_ctypes_definitions)]
+extern "C" fn take_one(worker: &Worker, interface: usize, inlet: Inlet<'_>) -> c_uint {
+    let mut worker = ManuallyDrop::new(Entered(worker));
+    let is_taken = worker.engine.state.take_one(interface, inlet);
+    let count = worker.engine.after_one(is_taken);
+    worker.call_back(count)
+}
+
+#[inline(never)]
+extern "C" fn make_round(worker: &Worker) -> c_uint {
+    let mut worker = ManuallyDrop::new(Entered(worker));
+    let count = worker.engine.round();
+    worker.call_back(count)
+}
+
+#[inline(never)]
+extern "C" fn progress_locked(worker: &Worker) -> c_uint {
     let mut worker = worker.enter();
-    let mut count = worker.engine.progress();
-    if worker.engine.is_unsettled() {
-        count += worker.run_callbacks();
-    }
-    if !worker.engine.state.notices.is_empty() {
-        count += worker.run_handlers();
-    }
+    let count = worker.engine.progress();
+    let count = worker.call_back(count);
     if count > 0 {
         // This thread may have taken the event that another is waiting for.
         worker.rouse();
     }
-    count as c_uint
+    count
 }
 
 #[unsafe(no_mangle)]

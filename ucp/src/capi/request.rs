@@ -5,6 +5,7 @@ use std::mem::transmute;
 use std::ptr::{self, NonNull};
 
 use ucs::{Status, error};
+use uct::IoVec;
 
 use super::abi::*;
 use super::args::{Bytes, Out, StatusPtr, required, status_of};
@@ -48,7 +49,7 @@ impl Report for TagAndLength {
         type Function = extern "C" fn(Handle, i8, &mut ucp_tag_recv_info_t, Opaque);
         // SAFETY: the caller vouches for its type.
         let function = unsafe { transmute::<*const (), Function>(function) };
-        function(handle, status, &mut handle.info(), user_data);
+        function(handle, status, &mut handle.info_given(status), user_data);
     }
 
     #[inline(always)]
@@ -78,16 +79,33 @@ impl Handle {
     /// What a finished receive has received.
     #[inline(always)]
     pub(super) fn info(self) -> ucp_tag_recv_info_t {
-        let (sender_tag, length) = self.request().extent().unwrap_or_default();
+        self.info_given(self.request().code())
+    }
+
+    #[inline(always)]
+    fn info_given(self, status: i8) -> ucp_tag_recv_info_t {
+        if status != UCS_OK {
+            std::hint::cold_path();
+            if status == UCS_INPROGRESS || status == Status::Canceled.code() {
+                return ucp_tag_recv_info_t { sender_tag: 0, length: 0 };
+            }
+        }
+        // SAFETY: that status is its own, and says that it has finished.
+        let (sender_tag, length) = unsafe { self.request().extent() };
         ucp_tag_recv_info_t { sender_tag, length }
     }
 
     /// Has `function`, if that is not null, called when the unfinished request has finished.
     #[inline(always)]
     fn await_with<R: Report>(self, function: *const (), user_data: Opaque) {
-        self.head().user_data.set(user_data);
-        self.set_flags(self.flags() | AWAITED);
+        self.await_as::<R>(self.flags(), function, user_data);
+    }
+
+    #[inline(always)]
+    fn await_as<R: Report>(self, flags: u8, function: *const (), user_data: Opaque) {
         self.request().set_callback(Callback { function: complete::<R>, argument: function });
+        self.head().user_data.set(user_data);
+        self.set_flags(flags | AWAITED);
     }
 }
 
@@ -98,13 +116,24 @@ unsafe fn complete<R: Report>(request: NonNull<Request>, function: *const ()) {
     let (flags, user_data) = (handle.flags(), handle.head().user_data.get());
     let status = handle.request().code();
     handle.set_flags(flags & !AWAITED);
-    if flags & SILENCED == 0 && !function.is_null() {
+    if flags & RELEASED != 0 {
+        complete_released::<R>(handle, flags, function);
+    } else if !function.is_null() {
         // SAFETY: the client gave it to an operation of this family. It may free the request.
         unsafe { R::call(function, handle, status, user_data) };
     }
-    if flags & RELEASED != 0 {
-        handle.worker().enter().slots.put_back(handle);
+}
+
+#[cold]
+#[inline(never)]
+fn complete_released<R: Report>(handle: Handle, flags: u8, function: *const ()) {
+    if flags & SILENCED == 0 && !function.is_null() {
+        // SAFETY: only `complete` calls this, with the client's callback of this family.
+        unsafe {
+            R::call(function, handle, handle.request().code(), handle.head().user_data.get())
+        };
     }
+    handle.worker().enter().slots.put_back(handle);
 }
 
 impl Param {
@@ -128,17 +157,34 @@ impl Param {
 impl Entered<'_> {
     #[inline(always)]
     fn prepare(&mut self, param: Param, tag: u64, buffer: Buffer<'_>) -> (Handle, Active) {
-        let handle = match param.request().get().and_then(|end| NonNull::new(end.cast())) {
-            // SAFETY: that is what the field means.
-            Some(end) => unsafe { Handle::lent(end, self.0) },
-            None => self.take_slot(),
-        };
+        let (handle, flags) = self.find_slot(param).unwrap_or_else(|| (self.make_slot(), 0));
+        handle.set_flags(flags);
         // SAFETY: the slot is freed only once the request has finished and is not awaited.
         let mut request = unsafe { Request::start(handle.place(), tag, buffer.data) };
         if let Some(mapping) = buffer.mapping {
             request.hold().mapping = Some(mapping.clone());
         }
         (handle, request)
+    }
+
+    /// Starts a request that is sure not to finish before the call returns, unless the pool is empty.
+    #[inline(always)]
+    pub(super) fn start_pending<R: Report>(
+        &mut self,
+        (param, tag, memory): (Param, u64, IoVec),
+        submit: impl FnOnce(&mut Engine, Active),
+    ) -> Option<Handle> {
+        let (function, user_data) = param.callback().unwrap_or((ptr::null(), ptr::null_mut()));
+        let (handle, flags) = self.find_slot(param)?;
+        let data = Buffer::contiguous(memory).data;
+        // SAFETY: as in `prepare`.
+        submit(&mut self.engine, unsafe { Request::start(handle.place(), tag, data) });
+        if function.is_null() {
+            handle.set_flags(flags);
+        } else {
+            handle.await_as::<R>(flags, function, user_data);
+        }
+        Some(handle)
     }
 
     /// Makes a request for `submit` to give to the engine, and returns what its caller is to.
@@ -212,6 +258,17 @@ impl Entered<'_> {
 /// An unfinished request carries on, and its slot is freed when it ends.
 #[inline(always)]
 fn let_go(handle: Handle, how: u8) {
+    match handle.worker().unlocked() {
+        Some(mut worker) if handle.flags() == 0 && handle.request().is_finished() => {
+            handle.set_flags(RELEASED);
+            worker.slots.put_back(handle);
+        }
+        _ => let_go_of_any(handle, how),
+    }
+}
+
+#[inline(never)]
+extern "C" fn let_go_of_any(handle: Handle, how: u8) {
     let mut worker = handle.worker().enter();
     let flags = handle.flags();
     if flags == 0 && handle.request().is_finished() {

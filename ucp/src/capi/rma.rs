@@ -39,6 +39,27 @@ pub(super) extern "C" fn ucp_put_nbx(
     rkey: Option<Rkey>,
     param: Param,
 ) -> StatusPtr {
+    if param.is_plain_without(UCP_OP_ATTR_FLAG_NO_IMM_CMPL)
+        && isize::try_from(count).is_ok()
+        && let Some(worker) = endpoint.worker.ordinary()
+        && let (Some(link), Some(rkey)) = (endpoint.link.get(), rkey)
+        // SAFETY: that is the length of the client's buffer.
+        && worker.engine.put_mapped(link, (&rkey.key().0, address), unsafe { buffer.slice(count) })
+    {
+        return StatusPtr::DONE;
+    }
+    put_any(endpoint, buffer, count, address, rkey, param)
+}
+
+#[inline(never)]
+extern "C" fn put_any(
+    endpoint: &Endpoint,
+    buffer: Bytes,
+    count: usize,
+    address: u64,
+    rkey: Option<Rkey>,
+    param: Param,
+) -> StatusPtr {
     if param.remote().is_named() {
         return put_list(endpoint, buffer, count, param).unwrap_or_else(StatusPtr::refuse);
     }

@@ -8,7 +8,7 @@ use std::mem::offset_of;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU8, Ordering};
 
-use super::abi::{Opaque, RequestHook, UCS_INPROGRESS};
+use super::abi::{Opaque, Param, RequestHook, UCS_INPROGRESS};
 use super::args::StatusPtr;
 use super::worker::{Entered, Worker};
 use crate::engine::Request;
@@ -48,7 +48,7 @@ impl Handle {
     /// # Safety
     /// The client has lent the [`CLIENT_OFFSET`] bytes before `end`.
     #[inline(always)]
-    pub(super) unsafe fn lent(end: NonNull<u8>, worker: &Worker) -> Self {
+    unsafe fn lent(end: NonNull<u8>, worker: &Worker) -> Self {
         let head = Head { flags: LENT.into(), worker: worker.into(), user_data: Cell::default() };
         // SAFETY: the caller vouches for the memory.
         unsafe { Self(end).slot().cast().write(head) };
@@ -163,16 +163,20 @@ impl Slots {
 }
 
 impl Entered<'_> {
+    /// The memory that the client lends, or else a free slot, and its flags.
     #[inline(always)]
-    pub(super) fn take_slot(&mut self) -> Handle {
-        let Some(handle) = self.slots.free else { return self.make_slot() };
+    pub(super) fn find_slot(&mut self, param: Param) -> Option<(Handle, u8)> {
+        if let Some(end) = param.request().get().and_then(|end| NonNull::new(end.cast())) {
+            // SAFETY: that is what the field means.
+            return Some((unsafe { Handle::lent(end, self.0) }, LENT));
+        }
+        let handle = self.slots.free?;
         self.slots.free = NonNull::new(handle.head().user_data.get().cast()).map(Handle);
-        handle.set_flags(0);
-        handle
+        Some((handle, 0))
     }
 
     #[cold]
-    fn make_slot(&mut self) -> Handle {
+    pub(super) fn make_slot(&mut self) -> Handle {
         let layout = self.slots.layout;
         // SAFETY: the layout's size is not zero.
         let slot = NonNull::new(unsafe { alloc::alloc_zeroed(layout) })

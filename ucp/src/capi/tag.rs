@@ -11,12 +11,27 @@ use super::buffer::Direction;
 use super::endpoint::Endpoint;
 use super::request::TagAndLength;
 use super::worker::Worker;
+use crate::wire::{Eager, Header};
 
 /// A `ucp_tag_message_h` is the key of an arrival. One that was left in matching is this instead.
 const UNCLAIMED: u64 = 1;
 
 #[unsafe(no_mangle)]
 pub(super) extern "C" fn ucp_tag_send_nbx(
+    endpoint: &Endpoint,
+    buffer: Bytes,
+    count: usize,
+    tag: u64,
+    param: Param,
+) -> StatusPtr {
+    match endpoint.send_express((Eager::ID, tag), (param, buffer, count)) {
+        Some(done) => done,
+        None => send_any(endpoint, buffer, count, tag, param),
+    }
+}
+
+#[inline(never)]
+extern "C" fn send_any(
     endpoint: &Endpoint,
     buffer: Bytes,
     count: usize,
@@ -46,6 +61,31 @@ pub(super) extern "C" fn ucp_tag_send_sync_nbx(
 
 #[unsafe(no_mangle)]
 pub(super) extern "C" fn ucp_tag_recv_nbx(
+    worker: &Worker,
+    buffer: Bytes,
+    count: usize,
+    tag: u64,
+    mask: u64,
+    param: Param,
+) -> StatusPtr {
+    if param.is_plain_without(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL)
+        && isize::try_from(count).is_ok()
+        && let Some(mut entered) = worker.ordinary()
+        && !entered.engine.has_unexpected()
+        && let Some(handle) = entered.start_pending::<TagAndLength>(
+            (param, tag, buffer.range(count)),
+            #[inline(always)]
+            |engine, receive| engine.post(mask, receive),
+        )
+    {
+        return handle.into();
+    }
+    std::hint::cold_path();
+    receive_any(worker, buffer, count, tag, mask, param)
+}
+
+#[inline(never)]
+extern "C" fn receive_any(
     worker: &Worker,
     buffer: Bytes,
     count: usize,

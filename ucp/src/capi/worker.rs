@@ -2,6 +2,7 @@
 
 use std::cell::{Cell, UnsafeCell};
 use std::fmt::Write;
+use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
 
@@ -84,6 +85,27 @@ impl Worker {
             self.acquire();
         }
         Entered(self)
+    }
+
+    /// Enters a worker that needs no lock, and so has nothing to do on leaving either.
+    #[inline(always)]
+    pub(super) fn unlocked(&self) -> Option<ManuallyDrop<Entered<'_>>> {
+        (!self.is_shared.get()).then(|| ManuallyDrop::new(Entered(self)))
+    }
+
+    /// Whether it needs no lock, and no buffer can be a device's.
+    ///
+    /// Each common call then tries a few instructions of its own, and leaves the rest to an
+    /// `extern "C"` function that it can jump to with its arguments in place.
+    #[inline(always)]
+    pub(super) fn is_ordinary(&self) -> bool {
+        !self.is_shared.get() && !self.context.has_cuda
+    }
+
+    /// Enters such a worker.
+    #[inline(always)]
+    pub(super) fn ordinary(&self) -> Option<ManuallyDrop<Entered<'_>>> {
+        self.is_ordinary().then(|| ManuallyDrop::new(Entered(self)))
     }
 
     #[cold]

@@ -249,6 +249,19 @@ impl Datatype {
         }
     }
 
+    /// Writes a whole message to a receive's buffer if that takes only a copy, and says whether it
+    /// did.
+    #[inline(always)]
+    pub(crate) fn unpack_simply(&self, bytes: &[u8]) -> bool {
+        let Layout::Contiguous(base) = self.layout else { return false };
+        let fits = bytes.len() <= self.len;
+        if fits {
+            // SAFETY: the range is inside the buffer, which was promised writable.
+            unsafe { ucs::copy::raw(bytes.as_ptr(), base, bytes.len()) };
+        }
+        fits
+    }
+
     #[inline(never)]
     fn unpack_piecewise(&mut self, offset: usize, bytes: &[u8]) -> Result<(), Status> {
         let bytes = &bytes[..bytes.len().min(self.len.saturating_sub(offset))];

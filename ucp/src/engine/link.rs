@@ -231,6 +231,7 @@ impl Link {
         let messages = Line::Replies.bit() | Line::Sends.bit() | Line::Streams.bit();
         let open = self.filled & messages == 0 && self.controls.is_empty() && !self.blocked;
         self.inline_limit = lanes.filter(|_| open).map_or(0, |lanes| lanes.table.inline_limit);
+        self.credit.set_open(self.inline_limit > uct::Outbox::MAX_PAYLOAD);
         let in_order = !self.has_queued(Line::Rma) && self.order.is_open();
         self.direct_owner = lanes.filter(|_| in_order).and_then(|lanes| lanes.direct_owner);
     }

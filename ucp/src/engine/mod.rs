@@ -11,6 +11,7 @@ mod link;
 mod outlet;
 mod receive;
 mod request;
+mod round;
 mod state;
 mod step;
 mod timer;
@@ -26,6 +27,8 @@ pub(crate) use link::{Line, Link, Peer, Release};
 pub(crate) use outlet::{Outlet, Sent};
 pub(crate) use receive::{Landing, Violation};
 pub(crate) use request::{Active, Callback, Operation, Outcome, Queue, Request, Then};
+#[cfg(feature = "capi")]
+pub(crate) use round::Sighted;
 pub(crate) use state::{Notice, State, Topic};
 pub(crate) use step::{Kind, Rma, Step, Urge};
 pub(crate) use timer::{Timer, Timers};
@@ -67,6 +70,11 @@ pub(crate) struct Engine {
     pub(crate) interfaces: Vec<Interface>,
     pub(crate) ports: Vec<Port>,
     pacer: Pacer,
+    /// Set whenever one of the next three gives a round more to do than skimming.
+    has_chores: bool,
+    /// By index, modulo 64, the interfaces that this round has to poll.
+    unskimmed: u64,
+    serviced_at: Option<Instant>,
     /// Links that stopped sending only to give others a turn.
     backlog: Vec<Key>,
     pub(crate) timers: Timers,
@@ -141,6 +149,9 @@ impl Engine {
             interfaces,
             ports,
             pacer: Pacer::default(),
+            has_chores: false,
+            unskimmed: 0,
+            serviced_at: None,
             backlog: Vec::new(),
             timers: Timers::default(),
             sockets: None,
@@ -149,73 +160,6 @@ impl Engine {
             address: card.pack(),
             card: card.into(),
         })
-    }
-
-    /// Polls each interface for one round. Returns how much there was to do.
-    #[inline]
-    pub(crate) fn progress(&mut self) -> usize {
-        if let Some(now) = self.pacer.tick() {
-            return self.progress_at(now);
-        }
-        self.poll_all()
-    }
-
-    /// A progress call that also looks at what only time or a system call can tell.
-    #[inline(never)]
-    fn progress_at(&mut self, now: Instant) -> usize {
-        if self.state.context.is_inherited() {
-            self.fail_inherited();
-        }
-        self.interfaces.iter_mut().for_each(|interface| interface.service(now));
-        self.state.context.release_freed();
-        // Timers come last, so that what has arrived in time counts.
-        let count = self.poll_all() + self.serve_sockets(now) + self.fire_timers(now);
-        self.settle(false);
-        count
-    }
-
-    #[inline(always)]
-    fn poll_all(&mut self) -> usize {
-        let mut count = 0;
-        if !self.backlog.is_empty() {
-            count += self.resume_backlog();
-        }
-        let mut unfinished = 0u64;
-        for (index, interface) in self.interfaces.iter_mut().enumerate() {
-            let needs_polling = interface.skim(
-                #[inline(always)]
-                |endpoint, id, data| {
-                    self.state.on_message(index, endpoint, id, data);
-                    count += 1;
-                    true
-                },
-            );
-            if needs_polling {
-                unfinished |= 1 << (index % 64);
-            }
-        }
-        if unfinished != 0 || self.state.work.pending && self.state.work.has_tasks() {
-            count += self.poll(unfinished);
-        }
-        self.pacer.note_work(count);
-        count
-    }
-
-    /// Polls the interfaces whose index, modulo 64, is a bit of `chosen`.
-    #[inline(never)]
-    fn poll(&mut self, chosen: u64) -> usize {
-        self.settle(false);
-        let mut count = 0;
-        for index in (0..self.interfaces.len()).filter(|index| chosen >> (index % 64) & 1 != 0) {
-            while let Some(event) = self.interfaces[index].poll() {
-                count += 1;
-                if let Some((link, header)) = self.state.on_event(index, event) {
-                    self.land(link, header);
-                }
-                self.settle(false);
-            }
-        }
-        count
     }
 
     /// Whether a front, after a call, has to [`settle`](Self::settle) and run callbacks.
@@ -228,7 +172,7 @@ impl Engine {
     /// who caused it may not make progress soon.
     #[inline(always)]
     pub(crate) fn settle(&mut self, push: bool) {
-        if self.state.work.pending && self.state.work.has_tasks() {
+        if self.state.work.has_tasks() {
             self.run_tasks(push);
         }
     }

@@ -5,12 +5,15 @@ use std::sync::Arc;
 use ucs::codec::Field;
 use ucs::error;
 use ucs::slab::Key;
-use uct::{Endpoint, Event};
+use uct::{Endpoint, Event, Inlet};
 
 use super::{Active, Engine, Link, State, Task};
 use crate::data::Segments;
 use crate::memory::Pages;
-use crate::wire::{Eager, Frame, Header, Pong};
+use crate::wire::{AmBrief, Eager, Frame, Header, Pong};
+
+/// Messages taken from one inlet in one round, so that a flood cannot starve the others.
+const TURN: usize = 32;
 
 /// The most answers that a peer may have us owe it. It keeps to a quarter of this.
 const MAX_SERVING: usize = 4 * crate::rma::MAX_QUERIES;
@@ -42,10 +45,54 @@ pub(crate) enum Landing {
 }
 
 impl State {
-    /// A whole tagged message for a receive that is next in line is the common case, and needs no
-    /// link.
+    /// Takes the messages of one turn, and returns false if it ended at something else.
     #[inline(always)]
-    pub(super) fn on_message(&mut self, interface: usize, endpoint: Endpoint, id: u8, data: &[u8]) {
+    pub(super) fn drain(
+        &mut self,
+        interface: usize,
+        mut inlet: Inlet<'_>,
+        count: &mut usize,
+    ) -> bool {
+        let (endpoint, end, had_posted) = (inlet.endpoint(), *count + TURN, self.tags.has_posted());
+        loop {
+            *count += match inlet.next_id() {
+                Eager::ID => self.take_tagged_burst(&mut inlet, end - *count),
+                AmBrief::ID => self.take_active_burst(interface, &mut inlet, end - *count),
+                _ => 0,
+            };
+            // The user is likely to post another before the next call, which spares a copy.
+            let has_run_out = had_posted && !self.tags.has_posted();
+            if *count == end || has_run_out {
+                return true;
+            }
+            if !inlet.offer(|id, data| self.on_message(interface, endpoint, id, data)) {
+                return false;
+            }
+            *count += 1;
+        }
+    }
+
+    /// Takes the next message, and says whether it could.
+    #[inline(always)]
+    pub(crate) fn take_one(&mut self, interface: usize, mut inlet: Inlet<'_>) -> bool {
+        if let Some(receive) = self.take_short_tagged(&mut inlet) {
+            self.work.with_finisher(|finisher| finisher.finish(receive));
+            return true;
+        }
+        let endpoint = inlet.endpoint();
+        inlet.offer(|id, data| self.on_message(interface, endpoint, id, data))
+    }
+
+    /// A whole tagged message for a receive that is next in line is the common case, and needs no
+    /// link. Every message is taken.
+    #[inline(never)]
+    pub(super) fn on_message(
+        &mut self,
+        interface: usize,
+        endpoint: Endpoint,
+        id: u8,
+        data: &[u8],
+    ) -> bool {
         let mut payload = data;
         let is_taken = id == Eager::ID
             && Eager::take(&mut payload)
@@ -53,14 +100,13 @@ impl State {
         if !is_taken {
             self.on_other_message(interface, endpoint, id, data);
         }
+        true
     }
 
     #[inline(never)]
     fn on_other_message(&mut self, interface: usize, endpoint: Endpoint, id: u8, data: &[u8]) {
         let link = self.link_for(interface, endpoint);
         let handled = match Frame::parse(id, data) {
-            // Second only to tagged messages, and so it is spared the long function.
-            Some((Frame::Am(header), payload)) => self.on_am(link, header, payload),
             Some((frame, payload)) => self.on_frame(link, frame, payload),
             None if data.is_empty() => Ok(()),
             None => Err(Violation("is of no known kind, or shorter than its header")),
@@ -84,7 +130,9 @@ impl State {
         event: Event<'_>,
     ) -> Option<(Key, (Frame, usize))> {
         match event {
-            Event::Message { endpoint, id, data } => self.on_message(interface, endpoint, id, data),
+            Event::Message { endpoint, id, data } => {
+                self.on_message(interface, endpoint, id, data);
+            }
             Event::Header { endpoint, id, header, len } => {
                 let (frame, []) = Frame::parse(id, header)? else { return None };
                 return Some((self.link_of(interface, endpoint)?, (frame, len)));
@@ -146,6 +194,7 @@ impl State {
             Frame::Cancel(header) => self.on_cancel(link, header),
             Frame::Refused(header) => self.on_refused(link, header),
             Frame::Am(header) => self.on_am(link, header, payload),
+            Frame::AmBrief(header) => self.on_whole_am(link, header.split(), payload),
             Frame::AmAnnounce(header) => self.on_am_announce(link, header, payload),
             Frame::Bytes(header) => self.on_bytes(link, header, payload),
             Frame::Put(header) => self.on_put(link, header, payload),

@@ -153,6 +153,7 @@ pub(crate) struct Callback {
 
 /// What follows when a request has finished.
 #[derive(Clone, Copy)]
+#[repr(u8)]
 pub(crate) enum Then {
     Nothing,
     Call(Callback),
@@ -244,14 +245,16 @@ impl Request {
         self.status.load(Ordering::Acquire)
     }
 
-    /// The tag and the length of its message, if it has finished and was not canceled.
+    /// The tag and the length of its message.
+    ///
+    /// # Safety
+    /// It has finished.
     #[cfg(feature = "capi")]
     #[inline(always)]
-    pub(crate) fn extent(&self) -> Option<(u64, usize)> {
-        let (code, operation) = (self.code(), self.operation.get());
-        // SAFETY: nothing writes these once it has finished.
-        (code != IN_PROGRESS && code != Status::Canceled.code())
-            .then(|| unsafe { ((*operation).tag, (*operation).len) })
+    pub(crate) unsafe fn extent(&self) -> (u64, usize) {
+        let operation = self.operation.get();
+        // SAFETY: nothing writes these any more.
+        unsafe { ((*operation).tag, (*operation).len) }
     }
 
     /// The state of a request that has not finished.
@@ -310,12 +313,33 @@ impl Active {
         !self.holds && self.cause.is_none()
     }
 
+    /// Whether a finisher can finish it, if it has not failed.
+    #[inline(always)]
+    pub(crate) fn ends_simply(&self) -> bool {
+        !self.holds && matches!(self.then().get(), Then::Nothing | Then::Call(_))
+    }
+
     #[inline(always)]
     pub(super) fn into_place(self) -> NonNull<Request> {
         self.0
     }
 
-    /// Finishes it. If it has a callback, `callbacks` must be given, and keep it until then.
+    /// Finishes one that [ends simply](Self::ends_simply) and has not failed, ahead of any whose
+    /// callback is queued. Its own callback is to be called once the engine is no longer borrowed.
+    #[cfg(feature = "capi")]
+    #[inline(always)]
+    pub(crate) fn finish_now(self) -> impl FnOnce() {
+        let (then, place) = (self.then().get(), self.0);
+        self.publish(OK, None);
+        move || {
+            if let Then::Call(Callback { function, argument }) = then {
+                // SAFETY: the request has finished, and this is its callback's only call.
+                unsafe { function(place, argument) };
+            }
+        }
+    }
+
+    /// Finishes it. One whose callback is to wait is given `callbacks`, which keep it until then.
     #[inline(always)]
     pub(super) fn publish(self, status: i8, callbacks: Option<&mut Queue>) {
         let place = self.0;
@@ -377,10 +401,10 @@ impl Queue {
         self.pop_if(|_| true)
     }
 
-    #[inline]
-    pub(crate) fn pop_if(&mut self, wanted: impl FnOnce(&Operation) -> bool) -> Option<Active> {
+    #[inline(always)]
+    pub(crate) fn pop_if(&mut self, wanted: impl FnOnce(&Active) -> bool) -> Option<Active> {
         let (first, last) = self.0?;
-        let first = Some(Active(first)).filter(|first| wanted(first))?;
+        let first = Some(Active(first)).filter(wanted)?;
         self.0 = first.next.map(|next| (next, last));
         Some(first)
     }

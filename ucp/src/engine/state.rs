@@ -35,8 +35,6 @@ pub(crate) struct Waiting {
 pub(crate) enum Notice {
     /// This arrival is an active message.
     Message(Key),
-    #[cfg(feature = "capi")]
-    Glance(crate::capi::Glance),
     EndpointFailed(Key),
     /// A listener has another connection request.
     Petition,
@@ -99,9 +97,15 @@ impl State {
         }
     }
 
+    /// Whether a front has something to tell its user.
+    #[inline(always)]
+    pub(crate) fn has_news(&self) -> bool {
+        !self.notices.is_empty() || !self.handlers.glances.is_empty()
+    }
+
     #[inline]
     pub(crate) fn link_of(&self, interface: usize, endpoint: Endpoint) -> Option<Key> {
-        *self.routes[interface].get(endpoint.0.index())?
+        *self.routes.get(interface)?.get(endpoint.0.index())?
     }
 
     /// The link of an endpoint, made now if the endpoint is new.

@@ -23,8 +23,12 @@ impl Engine {
         }
         let Some(link) = self.state.links.get_mut(key) else { return false };
         link.refresh();
+        if !link.senders.is_empty() {
+            link.credit.express.equip(|| self.interfaces[link.interface].outbox(link.endpoint));
+        }
         if budget == 0 && !std::mem::replace(&mut link.in_backlog, true) {
             self.backlog.push(key);
+            self.has_chores = true;
         }
         if (link.holders == 0 || !link.closers.is_empty()) && link.is_quiet() {
             self.wind_down(key);
@@ -133,7 +137,6 @@ impl Engine {
         }
     }
 
-    #[inline(never)]
     pub(super) fn resume_backlog(&mut self) -> usize {
         let count = self.backlog.len();
         for place in 0..count {

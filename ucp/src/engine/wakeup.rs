@@ -112,7 +112,7 @@ impl Engine {
         if self.wakeup()?.signal.lower()
             || self.is_unsettled() && self.state.work.has_callbacks()
             || !self.backlog.is_empty()
-            || !self.state.notices.is_empty()
+            || self.state.has_news()
         {
             return Ok(false);
         }

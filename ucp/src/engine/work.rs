@@ -79,7 +79,29 @@ pub(crate) struct Work {
     pool: Pool,
 }
 
+/// Finishes a run of requests that [end simply](Active::ends_simply), and makes no call.
+pub(crate) struct Finisher(Queue);
+
+impl Finisher {
+    #[inline(always)]
+    pub(crate) fn finish(&mut self, request: Active) {
+        debug_assert!(request.ends_simply() && request.is_plain());
+        let has_callback = !matches!(request.then().get(), Then::Nothing);
+        request.publish(OK, has_callback.then_some(&mut self.0));
+    }
+}
+
 impl Work {
+    /// Lends `run` a finisher, which the compiler can keep in registers.
+    #[inline(always)]
+    pub(crate) fn with_finisher<T>(&mut self, run: impl FnOnce(&mut Finisher) -> T) -> T {
+        let mut finisher = Finisher(std::mem::take(&mut self.callbacks));
+        let result = run(&mut finisher);
+        self.pending |= !finisher.0.is_empty();
+        self.callbacks = finisher.0;
+        result
+    }
+
     pub(super) fn new(keeps_causes: bool) -> Self {
         let (tasks, callbacks, spares) = Default::default();
         let pool = Pool::new(size_of::<Request>());
@@ -193,10 +215,12 @@ impl Work {
     }
 
     /// The next callback, to be called once the engine is no longer borrowed.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn next_callback(&mut self) -> Option<impl FnOnce() + use<>> {
-        let request = self.callbacks.pop()?;
-        self.pending = self.has_tasks() || self.has_callbacks();
+        let Some(request) = self.callbacks.pop() else {
+            self.pending = self.has_tasks();
+            return None;
+        };
         let Then::Call(Callback { function, argument }) = request.then().replace(Then::Nothing)
         else {
             unreachable!("only a request with a callback is queued for one")

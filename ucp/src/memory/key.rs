@@ -88,6 +88,8 @@ pub(crate) struct Unpacked {
     /// The peer's domain whose adapter makes the atomics.
     pub(crate) atomics: Option<u8>,
     pub(crate) natives: SmallVec<[Native; 2]>,
+    /// The one of those whose region this process has mapped.
+    pub(crate) mapped: Option<Arc<uct::RemoteKey>>,
 }
 
 impl Unpacked {
@@ -134,6 +136,11 @@ impl RemoteKey {
             len: head.len,
             access: Access::from_bits_truncate(head.access),
             atomics: (head.atomics != NO_DOMAIN).then_some(head.atomics),
+            mapped: natives
+                .iter()
+                .map(|native: &Native| &native.key)
+                .find(|key| key.is_mapped())
+                .cloned(),
             natives,
         })))
     }
@@ -151,6 +158,7 @@ impl RemoteKey {
             access: Access::all(),
             atomics: None,
             natives: SmallVec::new(),
+            mapped: None,
         }))
     }
 

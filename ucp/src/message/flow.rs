@@ -5,10 +5,13 @@
 //! keeps, so a message that finds its receive costs it nothing. It grants two limits: past the
 //! first only headers are sent, and past the second nothing.
 
+use std::rc::Rc;
+
 use ucs::config::Value;
 use ucs::log;
 use ucs::slab::Key;
 
+use super::Express;
 use crate::Config;
 use crate::engine::{State, Task, Violation};
 use crate::wire::{Ask, Frame, Grant};
@@ -40,9 +43,8 @@ pub(crate) enum Allowance {
 
 /// The sender's side. All but the flags are sums since the link began, most of them of costs.
 pub(crate) struct Credit {
-    /// With `spent`, this gives their bytes too.
-    eager_messages: u64,
-    spent: u64,
+    /// It has what has been spent.
+    pub(crate) express: Rc<Express>,
     /// Up to here, sending needs no thought.
     plenty: u64,
     eager: u64,
@@ -61,9 +63,8 @@ impl Default for Credit {
         let (eager, half) = (MINIMUM as u64, MINIMUM as u64 / 2);
         let (asked_at, is_tight) = (None, false);
         Self {
-            eager_messages: 0,
+            express: Rc::default(),
             spent_otherwise: 0,
-            spent: 0,
             plenty: half,
             eager,
             headers: eager,
@@ -74,40 +75,61 @@ impl Default for Credit {
     }
 }
 
+impl Drop for Credit {
+    fn drop(&mut self) {
+        self.express.close();
+    }
+}
+
+#[inline(always)]
+pub(super) fn cost_of(len: usize) -> u64 {
+    (OVERHEAD + len) as u64
+}
+
 impl Credit {
     #[inline(always)]
+    fn spent(&self) -> u64 {
+        self.express.spent.get()
+    }
+
+    #[inline(always)]
     pub(crate) fn is_plenty(&self) -> bool {
-        self.spent < self.plenty
+        self.spent() < self.plenty
     }
 
     /// Counts an eager message that carries `len` bytes.
     #[inline(always)]
     pub(crate) fn spend(&mut self, len: usize) {
-        self.spent += (OVERHEAD + len) as u64;
-        self.eager_messages += 1;
+        self.express.count(len);
     }
 
     /// Counts an announcement, or a part of a stream.
     #[inline]
     pub(crate) fn spend_otherwise(&mut self, len: usize) {
-        self.spent += (OVERHEAD + len) as u64;
-        self.spent_otherwise += (OVERHEAD + len) as u64;
+        self.express.spent.set(self.spent() + cost_of(len));
+        self.spent_otherwise += cost_of(len);
     }
 
     /// The eager messages so far, and their bytes.
     pub(crate) fn eager_totals(&self) -> (u64, u64) {
-        let overheads = self.eager_messages * OVERHEAD as u64;
-        (self.eager_messages, self.spent - self.spent_otherwise - overheads)
+        let messages = self.express.eager_messages.get();
+        (messages, self.spent() - self.spent_otherwise - messages * cost_of(0))
+    }
+
+    /// Says whether short messages may skip the queues, for as long as there is plenty.
+    #[inline]
+    pub(crate) fn set_open(&self, is_open: bool) {
+        self.express.open_until(if is_open { self.plenty } else { 0 });
     }
 
     #[inline]
     pub(crate) fn allowance(&mut self) -> Allowance {
-        if self.asked_at.is_none() && self.spent >= self.ask_from {
-            (self.asked_at, self.plenty) = (Some(self.spent), self.eager);
-            Allowance::Ask(Ask { spent: self.spent })
-        } else if self.spent < self.eager {
+        if self.asked_at.is_none() && self.spent() >= self.ask_from {
+            (self.asked_at, self.plenty) = (Some(self.spent()), self.eager);
+            Allowance::Ask(Ask { spent: self.spent() })
+        } else if self.spent() < self.eager {
             Allowance::Payload
-        } else if self.is_tight && self.spent < self.headers {
+        } else if self.is_tight && self.spent() < self.headers {
             Allowance::Header
         } else {
             Allowance::Wait

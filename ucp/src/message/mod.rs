@@ -3,11 +3,13 @@
 
 mod arrival;
 mod eager;
+mod express;
 mod flow;
 mod send;
 mod spares;
 
 pub(crate) use arrival::{Arrival, Pending};
 pub(crate) use eager::{Assembly, Target, send_more};
+pub(crate) use express::Express;
 pub(crate) use flow::{Account, Allowance, Budget, Credit};
 pub(crate) use spares::Spares;

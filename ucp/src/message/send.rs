@@ -2,7 +2,7 @@
 
 use ucs::slab::Key;
 use ucs::{Status, error};
-use uct::Access;
+use uct::{Access, Started};
 
 use super::Allowance;
 use super::flow::MAX_EAGER;
@@ -27,6 +27,24 @@ impl Outlet<'_> {
 }
 
 impl Engine {
+    /// Sends a whole message whose header is one `word`, with no request, if that is possible now.
+    #[inline(always)]
+    pub(crate) fn send_short(
+        &mut self,
+        link: Key,
+        id: u8,
+        word: u64,
+        payload: &[u8],
+    ) -> Option<Started> {
+        let link = self.state.links.get_mut(link)?;
+        if payload.len() >= link.inline_limit || !link.credit.is_plenty() {
+            return None;
+        }
+        let interface = self.interfaces.get_mut(link.interface)?;
+        let started = interface.am_short(link.endpoint, id, word, payload);
+        started.ok().inspect(|_| link.credit.spend(payload.len()))
+    }
+
     /// What kind of memory a request's buffer is, for one that needs `right` of its registration.
     /// A buffer in a library allocation then holds that.
     pub(crate) fn source_of(&mut self, request: &mut Operation, right: Access) -> Source {

@@ -11,7 +11,21 @@ use crate::engine::Engine;
 use crate::memory::Unpacked;
 
 impl Engine {
+    /// The key to memory that this process has mapped, if an operation on `link` may use it now,
+    /// and what that calls `address`.
     #[inline(always)]
+    fn mapped<'a>(
+        &self,
+        link: Key,
+        (key, address): (&'a Unpacked, u64),
+    ) -> Option<(&'a RemoteKey, u64)> {
+        let mapped = key.mapped.as_deref()?;
+        let is_open = self.state.links.get(link)?.direct_owner == Some(key.owner);
+        is_open.then(|| (mapped, key.translate(mapped, address)))
+    }
+
+    /// For what else the main link reaches with loads and stores.
+    #[inline(never)]
     fn directly(
         &mut self,
         link: Key,
@@ -29,10 +43,16 @@ impl Engine {
     }
 
     #[inline(always)]
+    pub(crate) fn put_mapped(&self, link: Key, place: (&Unpacked, u64), bytes: &[u8]) -> bool {
+        self.mapped(link, place).is_some_and(|(key, address)| key.write(address, bytes).is_ok())
+    }
+
+    #[inline(always)]
     pub(crate) fn put_direct(&mut self, link: Key, place: (&Unpacked, u64), bytes: &[u8]) -> bool {
-        self.directly(link, place, |interface, endpoint, key, address| {
-            interface.put(endpoint, bytes, key, address)
-        })
+        self.put_mapped(link, place, bytes)
+            || self.directly(link, place, |interface, endpoint, key, address| {
+                interface.put(endpoint, bytes, key, address)
+            })
     }
 
     /// # Safety
@@ -58,11 +78,16 @@ impl Engine {
         place: (&Unpacked, u64),
         atomic: Atomic,
     ) -> Option<u64> {
+        if place.0.atomics.is_some() {
+            return None;
+        }
+        if let Some((key, address)) = self.mapped(link, place) {
+            return key.apply(address, atomic).ok();
+        }
         let mut previous = 0;
-        let is_done = place.0.atomics.is_none()
-            && self.directly(link, place, |interface, endpoint, key, address| {
-                interface.atomic_fetch(endpoint, atomic, key, address, &mut previous)
-            });
+        let is_done = self.directly(link, place, |interface, endpoint, key, address| {
+            interface.atomic_fetch(endpoint, atomic, key, address, &mut previous)
+        });
         is_done.then_some(previous)
     }
 }

@@ -1,11 +1,12 @@
 //! Matching tagged messages as they arrive.
 
 use ucs::slab::Key;
+use uct::{Inlet, Plain};
 
 use super::{Posted, TagInfo};
-use crate::engine::{Active, State, Step, Task, Topic, Violation};
+use crate::engine::{Active, Queue, State, Step, Task, Topic, Violation};
 use crate::message::Pending;
-use crate::wire::{Announce, EagerSync, Offer};
+use crate::wire::{Announce, Eager, EagerSync, Header, Offer};
 
 /// Where a message goes.
 enum Match {
@@ -14,14 +15,65 @@ enum Match {
     Room(Key, usize),
 }
 
+#[inline(always)]
+fn wants(receive: &Active, tag: u64) -> bool {
+    matches!(receive.step, Step::Posted { mask } if (receive.tag ^ tag) & mask == 0)
+}
+
+/// Takes the first of `receives` and gives it `message`, if it matches and needs only a copy.
+#[inline(always)]
+fn fill_first(receives: &mut Queue, message: Plain<'_>) -> Option<Active> {
+    let mut receive = receives.pop_if(
+        #[inline(always)]
+        |first| {
+            wants(first, message.word)
+                && first.ends_simply()
+                && first.data.unpack_simply(message.bytes())
+        },
+    )?;
+    (receive.tag, receive.len) = (message.word, message.len);
+    Some(receive)
+}
+
 impl State {
-    /// Gives a whole message to the oldest receive, if that matches and is ready for it.
+    /// Gives up to `most` short messages to the oldest receives, for as long as that is simple.
+    /// Returns how many.
+    #[inline(never)]
+    pub(crate) fn take_tagged_burst(&mut self, inlet: &mut Inlet<'_>, most: usize) -> usize {
+        if self.tags.matcher.has_posted() {
+            return 0;
+        }
+        let mut fresh = std::mem::take(&mut self.tags.fresh);
+        let count = self.work.with_finisher(|finisher| {
+            inlet.offer_short(Eager::ID, most, |message| {
+                fill_first(&mut fresh, message).map(|receive| finisher.finish(receive)).is_some()
+            })
+        });
+        self.tags.fresh = fresh;
+        count
+    }
+
+    /// Likewise for one. Returns its receive, which [ends simply](Active::ends_simply).
+    #[inline(always)]
+    pub(crate) fn take_short_tagged(&mut self, inlet: &mut Inlet<'_>) -> Option<Active> {
+        if self.tags.matcher.has_posted() {
+            return None;
+        }
+        inlet.take_short(
+            Eager::ID,
+            #[inline(always)]
+            |message| fill_first(&mut self.tags.fresh, message),
+        )
+    }
+
+    /// Gives a whole message to the oldest receive, if that matches.
     #[inline(always)]
     pub(crate) fn take_expected(&mut self, tag: u64, payload: &[u8]) -> bool {
-        let is_ordinary = |posted: &Posted| matches!(posted, Posted::One(_));
-        let Some(Posted::One(mut receive)) = self.tags.matcher.take_first_posted(tag, is_ordinary)
-        else {
+        if self.tags.matcher.has_posted() {
             return self.place_expected(tag, payload);
+        }
+        let Some(mut receive) = self.tags.fresh.pop_if(|first| wants(first, tag)) else {
+            return false;
         };
         (receive.tag, receive.len) = (tag, payload.len());
         receive.unpack(0, payload);
@@ -31,6 +83,7 @@ impl State {
 
     #[inline]
     fn find_match(&mut self, info: TagInfo) -> Option<Match> {
+        self.tags.all_posted();
         loop {
             while !self.tags.buffers.is_empty()
                 && let &Posted::Many(buffer) = self.tags.matcher.peek_posted(info.tag)?

@@ -21,7 +21,7 @@ impl Engine {
         let found = match (receive.step, receive.tag, receive.endpoint) {
             (Step::Posted { mask }, tag, _) => {
                 let is_it = |posted: &Posted| matches!(posted, Posted::One(one) if one.is(request));
-                match self.state.tags.matcher.unpost(tag, mask, is_it) {
+                match self.state.tags.all_posted().unpost(tag, mask, is_it) {
                     Some(Posted::One(receive)) => Some(receive),
                     _ => None,
                 }
@@ -92,7 +92,7 @@ impl State {
     }
 
     pub(crate) fn cancel_all_posted(&mut self, error: &Error) {
-        for posted in self.tags.matcher.take_all_posted() {
+        for posted in self.tags.all_posted().take_all_posted() {
             match posted {
                 Posted::One(receive) => self.work.fail(receive, error.clone()),
                 Posted::Many(buffer) => self.retire(buffer, Some(error.clone())),

@@ -232,15 +232,16 @@ impl<R, M> Matcher<R, M> {
         self.posted.withdraw(tag, mask, wanted)
     }
 
-    /// The oldest receive of all, if a message with `tag` matches it and it is `wanted`.
+    /// Whether any receive is posted.
     #[inline(always)]
-    pub fn take_first_posted(&mut self, tag: u64, wanted: impl FnOnce(&R) -> bool) -> Option<R> {
-        let posted = &mut self.posted;
-        let first = posted.queue.front().filter(|_| posted.indexed == 0)?;
-        if first.matches(tag, EXACT) && wanted(&first.value) {
-            return posted.queue.pop_front().map(|entry| entry.value);
-        }
-        None
+    pub fn has_posted(&self) -> bool {
+        self.posted.indexed | self.posted.queue.len() != 0
+    }
+
+    /// Whether any message is kept.
+    #[inline(always)]
+    pub fn has_unexpected(&self) -> bool {
+        self.unexpected.indexed | self.unexpected.queue.len() != 0
     }
 
     /// The oldest receive of all, if a message with `tag` matches it.

@@ -11,7 +11,7 @@ use multi::Multi;
 pub(crate) use multi::Placed;
 use ucs::slab::{Key, Slab};
 
-use crate::engine::Active;
+use crate::engine::{Active, Queue, Step};
 
 /// What a receive or a probe found.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -34,7 +34,27 @@ enum Posted {
 
 #[derive(Default)]
 pub(crate) struct Tags {
+    /// The newest receives. They enter the matcher only when a message is not a whole one for the
+    /// first of them, so that short messages in order cost a few instructions.
+    fresh: Queue,
     /// Its messages are the keys of arrivals.
     matcher: Matcher<Posted, Key>,
     buffers: Slab<Multi>,
+}
+
+impl Tags {
+    #[inline(always)]
+    pub(crate) fn has_posted(&self) -> bool {
+        !self.fresh.is_empty() || self.matcher.has_posted()
+    }
+
+    /// The matcher, with every receive in it.
+    #[inline]
+    fn all_posted(&mut self) -> &mut Matcher<Posted, Key> {
+        for receive in &mut self.fresh {
+            let Step::Posted { mask } = receive.step else { unreachable!("it has been posted") };
+            self.matcher.post(receive.tag, mask, Posted::One(receive));
+        }
+        &mut self.matcher
+    }
 }

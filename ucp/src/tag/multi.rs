@@ -168,7 +168,7 @@ impl Engine {
             is_watched: false,
             placed: VecDeque::new(),
         });
-        self.state.tags.matcher.post(tag, mask, Posted::Many(key));
+        self.state.tags.all_posted().post(tag, mask, Posted::Many(key));
         while self.state.tags.buffers.get(key).is_some_and(|buffer| !buffer.is_retired)
             && let Some(info) = self.tag_probe(tag, mask)
             && let Some(offset) = self.state.reserve(key, info.len)

@@ -16,13 +16,7 @@ impl Engine {
         tag: u64,
         payload: &[u8],
     ) -> Option<Started> {
-        let link = self.state.links.get_mut(link)?;
-        if payload.len() >= link.inline_limit || !link.credit.is_plenty() {
-            return None;
-        }
-        let started =
-            self.interfaces[link.interface].am_short(link.endpoint, Eager::ID, tag, payload);
-        started.ok().inspect(|_| link.credit.spend(payload.len()))
+        self.send_short(link, Eager::ID, tag, payload)
     }
 
     /// Starts a send of the tag that it holds.
@@ -33,15 +27,32 @@ impl Engine {
 
     /// Starts a receive for the tag that it holds.
     #[inline(always)]
-    pub(crate) fn tag_recv(&mut self, mask: u64, mut receive: Active) {
-        let (matcher, tag) = (&mut self.state.tags.matcher, receive.tag);
-        match matcher.take_unexpected(tag, mask) {
-            Some(arrival) => self.deliver(arrival, receive),
-            None => {
-                receive.step = Step::Posted { mask };
-                matcher.post(tag, mask, Posted::One(receive));
-            }
+    pub(crate) fn tag_recv(&mut self, mask: u64, receive: Active) {
+        if self.has_unexpected() {
+            return self.match_or_post(mask, receive);
         }
+        self.post(mask, receive);
+    }
+
+    /// Whether a receive could find its message already here.
+    #[inline(always)]
+    pub(crate) fn has_unexpected(&self) -> bool {
+        self.state.tags.matcher.has_unexpected()
+    }
+
+    #[inline(never)]
+    fn match_or_post(&mut self, mask: u64, receive: Active) {
+        match self.state.tags.matcher.take_unexpected(receive.tag, mask) {
+            Some(arrival) => self.deliver(arrival, receive),
+            None => self.post(mask, receive),
+        }
+    }
+
+    /// For a receive that no unexpected message matches.
+    #[inline(always)]
+    pub(crate) fn post(&mut self, mask: u64, mut receive: Active) {
+        receive.step = Step::Posted { mask };
+        self.state.tags.fresh.push(receive);
     }
 
     /// Whether a receive would be done at once.
@@ -58,7 +69,7 @@ impl Engine {
 
     /// Has the next message that matches wake the probe `number`, or with `false` no longer.
     pub(crate) fn watch_tag(&mut self, (tag, mask): (u64, u64), number: u64, is_watched: bool) {
-        let matcher = &mut self.state.tags.matcher;
+        let matcher = self.state.tags.all_posted();
         matcher.unpost(tag, mask, |posted| matches!(posted, Posted::Probe(n) if *n == number));
         if is_watched {
             matcher.post(tag, mask, Posted::Probe(number));

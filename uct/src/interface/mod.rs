@@ -3,6 +3,7 @@
 
 mod atomic;
 mod orphan;
+mod skim;
 mod transport;
 mod types;
 
@@ -144,12 +145,15 @@ impl Interface {
         header: u64,
         payload: &[u8],
     ) -> Result<Started, Status> {
-        if let AnyTransport::Shm(shm) = &mut self.transport
+        let AnyTransport::Shm(shm) = &mut self.transport else {
+            return self.am_short_posted(endpoint, id, header, payload);
+        };
+        if payload.len() <= shm::Outbox::MAX_PAYLOAD
             && shm.send_plain(endpoint, id, header, payload)
         {
             return Ok(Started::Done);
         }
-        self.am_short_posted(endpoint, id, header, payload)
+        shm.send_copy(endpoint, id, header, payload)
     }
 
     #[inline(never)]
@@ -178,8 +182,8 @@ impl Interface {
     ) -> Result<Started, Status> {
         self.am_bcopy(endpoint, id, size_of::<u64>() + payload.len(), move |frame| {
             let (front, rest) = frame.split_at_mut(size_of::<u64>());
-            front.copy_from_slice(&header.to_le_bytes());
             ucs::copy::slice(payload, rest);
+            front.copy_from_slice(&header.to_le_bytes());
             frame.len()
         })
     }
@@ -368,32 +372,6 @@ impl Interface {
         }
         self.pacer.note_work(count);
         count
-    }
-
-    /// The cheap start of a round: offers `take` the messages that the transport can show in
-    /// place, until it declines one. Returns whether the round needs [`poll`](Self::poll) too.
-    #[inline(always)]
-    pub fn skim(&mut self, take: impl FnMut(Endpoint, u8, &[u8]) -> bool) -> bool {
-        match &mut self.transport {
-            _ if self.at_rest => false,
-            AnyTransport::Shm(shm) => shm.skim(take),
-            AnyTransport::RcMlx5(rc) => rc.skim(take),
-            _ => self.check_rest(),
-        }
-    }
-
-    /// Says whether the transport needs polling, and remembers if it does not.
-    #[inline(never)]
-    fn check_rest(&mut self) -> bool {
-        self.at_rest = match &self.transport {
-            AnyTransport::Tcp(tcp) => !tcp.busy,
-            AnyTransport::Loopback(loopback) => !loopback.has_events(),
-            AnyTransport::Cma(_) => true,
-            AnyTransport::RcVerbs(rc) => rc.is_idle(),
-            AnyTransport::RcMlx5(rc) => rc.is_idle(),
-            AnyTransport::Shm(_) | AnyTransport::Other(_) => false,
-        };
-        !self.at_rest
     }
 
     /// The transport, for a call that may give it something to do.

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use ucs::Status;
 
 use super::{IoVec, Window};
+use crate::Atomic;
 use crate::shm::Attachment;
 
 bitflags::bitflags! {
@@ -118,6 +119,32 @@ impl RemoteKey {
             Target::Mapped(attachment) => Some(attachment.base().wrapping_add(offset as usize)),
             _ => None,
         }
+    }
+
+    /// Whether this process has mapped the region, so that [`write`](Self::write) and
+    /// [`apply`](Self::apply) reach it.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn is_mapped(&self) -> bool {
+        matches!(self.target, Target::Mapped(_))
+    }
+
+    /// Copies `data` to `address` of a mapped region, with the checks of a put but no interface.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn write(&self, address: u64, data: &[u8]) -> Result<(), Status> {
+        let Target::Mapped(attachment) = &self.target else { return Err(Status::Unsupported) };
+        let offset = self.offset_of(address, data.len(), Access::WRITE)?;
+        attachment.with(|span| span.write(offset, data))
+    }
+
+    /// Likewise applies `atomic` to the word at `address`, and returns what that held.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn apply(&self, address: u64, atomic: Atomic) -> Result<u64, Status> {
+        let Target::Mapped(attachment) = &self.target else { return Err(Status::Unsupported) };
+        let offset = self.offset_of(address, atomic.width as usize, Access::ATOMIC)?;
+        attachment.with(|span| span.apply(offset, atomic))
     }
 
     /// The offset of `address`, if the key gives `right` to `len` bytes there.

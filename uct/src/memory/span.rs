@@ -170,7 +170,7 @@ impl<'a> Span<'a> {
     }
 
     /// Applies `atomic` and returns what the word held.
-    #[inline]
+    #[inline(always)]
     pub fn apply(self, offset: u64, atomic: Atomic) -> Result<u64, Status> {
         Ok(match atomic.width {
             Width::U32 => apply!(self.word32(offset)?, atomic, u32).into(),

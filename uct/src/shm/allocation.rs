@@ -72,17 +72,17 @@ impl Attachment {
 
     /// Runs `access`, and fails if the allocation was freed before it had ended. The mapping is
     /// read-only unless the key gives the right to write.
-    #[inline]
-    pub(super) fn with(
+    #[inline(always)]
+    pub(crate) fn with<T>(
         &self,
-        access: impl FnOnce(Span<'_>) -> Result<(), Status>,
-    ) -> Result<(), Status> {
+        access: impl FnOnce(Span<'_>) -> Result<T, Status>,
+    ) -> Result<T, Status> {
         self.check_alive()?;
         // SAFETY: `data` is mapped for as long as `self`, and the interface checked the rights.
-        access(unsafe { Span::new(self.data) })?;
+        let result = access(unsafe { Span::new(self.data) })?;
         // Pairs with the fence in `Owned::revoke`: a read that saw the file emptied sees this too.
         fence(Ordering::Acquire);
-        self.check_alive()
+        self.check_alive().map(|()| result)
     }
 }
 

@@ -28,6 +28,13 @@ pub(super) fn smallest_window() -> usize {
     page_size() - CONTROL
 }
 
+/// Whether a channel that sends payloads of `len` bytes had better widen its window than wrap.
+pub(super) fn is_narrow(Channel { tx, usage, .. }: &Channel, len: usize) -> bool {
+    let enough = CACHED_WINDOW.max(RECORDS_AHEAD * footprint(len));
+    tx.window() < tx.memory().capacity()
+        && (tx.window() < enough || usage.ran_out || !tx.has_consumer_caught_up())
+}
+
 /// One ring's share of the budget.
 #[derive(Default)]
 pub(super) struct Usage {
@@ -56,13 +63,10 @@ impl Budget {
     /// Widens the window of `channel` if a payload of `len` bytes would otherwise wrap. Room for
     /// that one payload is granted even past the budget.
     pub(super) fn widen(&mut self, key: Key, channel: &mut Channel, len: usize) {
-        let (tx, usage) = (&mut channel.tx, &mut channel.usage);
-        let is_enough = tx.window() >= CACHED_WINDOW.max(RECORDS_AHEAD * footprint(len));
-        if tx.end_of(len) <= tx.window()
-            || (is_enough && !usage.ran_out && tx.has_consumer_caught_up())
-        {
+        if channel.tx.end_of(len) <= channel.tx.window() || !is_narrow(channel, len) {
             return;
         }
+        let (tx, usage) = (&mut channel.tx, &mut channel.usage);
         usage.ran_out = false;
         let capacity = tx.memory().capacity();
         let whole_pages = |window: usize| {

@@ -156,17 +156,48 @@ impl Channel {
         Ok(())
     }
 
-    /// Sends a one-line record, unless that takes more than its own stores.
+    /// Sends a plain record, if it can be one, and returns the address of the next line.
     #[inline(always)]
-    pub(super) fn send_plain(&mut self, id: u8, header: u64, payload: &[u8]) -> bool {
-        let sent = self.ended.is_none() && self.tx.push_plain(id, header, payload);
-        // Relaxed: as in `Doorbell::announce`, which this spares a polled ring of a wakeful peer.
-        if sent
-            && (self.peer_may_sleep || self.tx.memory().flags().polled.load(Ordering::Relaxed) == 0)
-        {
+    pub(super) fn send_plain(&mut self, id: u8, header: u64, payload: &[u8]) -> Option<usize> {
+        let next_line = self.tx.push_plain(id, header, payload)?;
+        self.announce_if_needed();
+        Some(next_line)
+    }
+
+    #[inline(always)]
+    pub(super) fn announce_if_needed(&mut self) {
+        if self.peer_may_sleep || !self.tx.memory().is_polled() {
+            std::hint::cold_path();
             self.announce();
         }
-        sent
+    }
+
+    /// Whether a record in a polled ring needs no announcing.
+    pub(super) fn is_peer_wakeful(&self) -> bool {
+        !self.peer_may_sleep
+    }
+
+    /// Takes no more records.
+    pub(super) fn end(&mut self, error: Error) {
+        self.ended = Some(error);
+        self.tx.pen().lift();
+    }
+
+    /// Gets ready for a payload of `len` bytes, and says whether that is known to fit.
+    pub(super) fn prepare_for(&mut self, len: usize) -> bool {
+        if self.tx.fits(len) || self.ended.is_some() {
+            return self.ended.is_none();
+        }
+        // Widening is left to a real send, and a wrap is not worth waking the peer for.
+        let must_wrap = self.tx.end_of(len) > self.tx.window();
+        if must_wrap && (self.peer_may_sleep || super::budget::is_narrow(self, len)) {
+            return false;
+        }
+        let fits = self.tx.make_room(len);
+        if must_wrap {
+            self.announce();
+        }
+        fits
     }
 
     /// Makes sure that the peer will look at what we have written.
@@ -229,6 +260,7 @@ impl Channel {
 
 impl Drop for Channel {
     fn drop(&mut self) {
+        self.tx.pen().lift();
         self.tx.memory().flags().closed.store(1, Ordering::Relaxed);
         // Pairs with the fence in `has_peer_closed`.
         fence(Ordering::SeqCst);

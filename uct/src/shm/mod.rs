@@ -4,6 +4,7 @@
 mod allocation;
 mod budget;
 mod channel;
+mod express;
 mod prefetch;
 pub(crate) mod ring;
 mod segment;
@@ -15,8 +16,10 @@ mod watchlist;
 use std::sync::Arc;
 
 pub(crate) use allocation::Attachment;
+pub use express::{Inlet, Outbox, Posted, Sighting};
+pub use ring::Plain;
 pub(crate) use segment::create as create_file;
-pub(crate) use transport::Shm;
+pub(crate) use transport::{RING_BATCH, Shm};
 use ucs::Result;
 use ucs::config::{Size, Value};
 use ucs::cost::Cost;

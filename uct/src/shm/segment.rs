@@ -6,7 +6,7 @@
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use memmap2::{MmapOptions, MmapRaw, UncheckedAdvice};
 use rustix::fs::{self, MemfdFlags, SealFlags};
@@ -108,6 +108,7 @@ pub(super) const CONTROL: usize = size_of::<Control>();
 const _: () = assert!(CONTROL == 256);
 
 /// One half of a channel's file: a [`Control`], then records.
+#[derive(Clone)]
 pub(super) struct MappedRing {
     records: *mut u8,
     capacity: usize,
@@ -142,6 +143,13 @@ impl MappedRing {
     #[inline(always)]
     pub(super) fn flags(&self) -> &Flags {
         &self.control().flags.0
+    }
+
+    /// Whether the consumer looks at it unasked.
+    #[inline(always)]
+    pub(super) fn is_polled(&self) -> bool {
+        // Relaxed: as in `Doorbell::announce`, which this spares a ring of a wakeful peer.
+        self.flags().polled.load(Ordering::Relaxed) != 0
     }
 
     /// Returns the pages past `window` to the system. They read as zeros afterwards.

@@ -14,8 +14,9 @@ use ucs::{Error, Result, Status, error, log};
 
 use super::budget::Budget;
 use super::channel::Channel;
-use super::prefetch::NextLine;
-use super::ring::{Fetched, Offered};
+use super::express::{Inlet, Outbox, Sighting};
+use super::prefetch::{self, Foresight};
+use super::ring::{Fetched, LINE, PLAIN_BYTES};
 use super::segment::{MAX_CHANNELS, MappedDoorbell};
 use super::socket::{self, Greeting, Received};
 use super::watchlist::Watchlist;
@@ -28,7 +29,7 @@ use ucs::sys::lobby::{BACKLOG_BATCHES, Lobby, Verdict};
 const ADDRESS: Format = Format { name: "shm address", magic: *b"UAs", version: 1 };
 
 /// Records taken from one ring in one round, so that a flood cannot starve the other rings.
-const RING_BATCH: u32 = 16;
+pub(crate) const RING_BATCH: usize = 16;
 /// How often the sockets are looked at, for new and dead peers. Each look is a system call.
 const SERVICE_PERIOD: Duration = Duration::from_micros(200);
 
@@ -50,10 +51,10 @@ enum Notice {
 pub(crate) struct Shm {
     channels: Slab<Channel>,
     watched: Watchlist,
-    next_line: NextLine,
+    foresight: Foresight,
     /// This round's place in `watched`, and the records it has taken there.
     cursor: usize,
-    taken: u32,
+    taken: usize,
     /// Whether this round has answered the doorbell and done its chores.
     chores_done: bool,
     /// Set whenever a round has chores besides the doorbell, so that an idle one tests one flag.
@@ -83,7 +84,7 @@ impl Shm {
         Ok(Self {
             channels: Slab::default(),
             watched: Watchlist::default(),
-            next_line: NextLine::default(),
+            foresight: Foresight::default(),
             cursor: 0,
             taken: 0,
             chores_done: false,
@@ -147,7 +148,7 @@ impl Shm {
     fn end(&mut self, key: Key, error: Error) {
         if let Some(channel) = self.channels.get_mut(key).filter(|channel| channel.ended.is_none())
         {
-            channel.ended = Some(error);
+            channel.end(error);
             self.poller.forget(channel.socket());
             self.watched.add_unless_empty(key, channel);
             self.ending.push(key);
@@ -338,38 +339,118 @@ impl Shm {
         header: u64,
         payload: &[u8],
     ) -> bool {
-        match self.channels.get_mut(endpoint.0) {
-            Some(channel) => {
-                let sent = channel.send_plain(id, header, payload);
-                self.next_line.note_send(channel.tx.next_line());
-                sent
-            }
-            None => false,
+        let Some(channel) = self.channels.get_mut(endpoint.0) else { return false };
+        let next_line = channel.send_plain(id, header, payload);
+        next_line.map(|line| self.foresight.next_line.note_send(line)).is_some()
+    }
+
+    #[inline(always)]
+    fn send(
+        &mut self,
+        endpoint: Endpoint,
+        id: u8,
+        len: usize,
+        pack: impl FnOnce(&mut [u8]) -> usize,
+    ) -> Result<Started, Status> {
+        let channel = match self.channels.get_mut(endpoint.0) {
+            Some(channel) if channel.tx.fits(len) && channel.ended.is_none() => channel,
+            _ => self.make_room(endpoint.0, len)?,
+        };
+        // The peer polls the header's line, and giving it up takes as long as a short copy.
+        prefetch::for_write(channel.tx.next_line());
+        channel.tx.push(id, len, pack);
+        channel.announce_if_needed();
+        let next_line = channel.tx.next_line();
+        if len < LINE {
+            self.foresight.next_line.note_send(next_line);
+        } else {
+            self.foresight.note_long_send(endpoint.0, len);
+        }
+        Ok(Started::Done)
+    }
+
+    /// Sends a header of one word, and a payload that [`send_plain`](Self::send_plain) has not.
+    #[inline(never)]
+    pub(crate) fn send_copy(
+        &mut self,
+        endpoint: Endpoint,
+        id: u8,
+        header: u64,
+        payload: &[u8],
+    ) -> Result<Started, Status> {
+        let len = size_of::<u64>() + payload.len();
+        if len > super::MAX_MESSAGE {
+            return Err(Status::ExceedsLimit);
+        }
+        self.send(
+            endpoint,
+            id,
+            len,
+            #[inline(always)]
+            |frame| {
+                let (front, rest) = frame.split_at_mut(size_of::<u64>());
+                // The line that the peer polls is written last.
+                let parts = payload.split_first_chunk::<PLAIN_BYTES>();
+                if let Some(((near, far), (near_room, far_room))) =
+                    parts.zip(rest.split_first_chunk_mut())
+                {
+                    far_room.copy_from_slice(far);
+                    *near_room = *near;
+                } else {
+                    ucs::copy::slice(payload, rest);
+                }
+                front.copy_from_slice(&header.to_le_bytes());
+                len
+            },
+        )
+    }
+
+    pub(crate) fn outbox(&self, endpoint: Endpoint) -> Option<Outbox> {
+        let channel = self.channels.get(endpoint.0).filter(|channel| channel.is_peer_wakeful())?;
+        Some(Outbox::new(channel, &self.foresight.next_line))
+    }
+
+    pub(crate) fn announce(&mut self, endpoint: Endpoint) {
+        if let Some(channel) = self.channels.get_mut(endpoint.0) {
+            channel.announce();
         }
     }
 
-    /// See [`Interface::skim`](crate::Interface::skim).
+    /// See [`Interface::look`](crate::Interface::look).
     #[inline(always)]
-    pub(crate) fn skim(&mut self, mut take: impl FnMut(Endpoint, u8, &[u8]) -> bool) -> bool {
+    pub(crate) fn look(&mut self) -> Sighting<'_> {
+        if self.has_chores || self.doorbell.get().is_rung() {
+            return Sighting::Unknown;
+        }
+        for &key in &self.watched.keys {
+            if self.channels.get(key).is_some_and(|channel| !channel.rx.is_empty()) {
+                self.foresight.next_line.note_arrival();
+                let inlet = self.channels.get_mut(key).map(|channel| Inlet { channel, key });
+                return inlet.map_or(Sighting::Unknown, Sighting::Messages);
+            }
+        }
+        if self.foresight.has_work() { Sighting::Leisure } else { Sighting::Nothing }
+    }
+
+    /// See [`Interface::skim_with`](crate::Interface::skim_with).
+    #[inline(always)]
+    pub(crate) fn skim(&mut self, mut drain: impl FnMut(Inlet<'_>) -> bool) -> bool {
         if self.has_chores || self.doorbell.get().is_rung() {
             return true;
         }
+        let mut needs_polling = false;
         for &key in &self.watched.keys {
-            let Some(channel) = self.channels.get_mut(key) else { continue };
-            for _ in 0..RING_BATCH {
-                let offered = channel.rx.offer(|id, data| {
-                    self.next_line.note_arrival();
-                    take(Endpoint(key), id, data)
-                });
-                match offered {
-                    Offered::Empty => break,
-                    Offered::Taken { publish: true } => channel.publish(),
-                    Offered::Taken { publish: false } => {}
-                    Offered::Left => return true,
-                }
+            if let Some(channel) = self.channels.get_mut(key).filter(|c| !c.rx.is_empty()) {
+                self.foresight.next_line.note_arrival();
+                needs_polling |=
+                    !drain(Inlet { channel: &mut *channel, key }) && !channel.rx.is_empty();
             }
         }
-        false
+        needs_polling
+    }
+
+    pub(crate) fn use_spare_time(&mut self) {
+        self.foresight.warm_up(&mut self.channels);
     }
 
     #[cold]
@@ -436,13 +517,7 @@ unsafe impl Transport for Shm {
         len: usize,
         pack: &mut dyn FnMut(&mut [u8]) -> usize,
     ) -> Result<Started, Status> {
-        let channel = match self.channels.get_mut(endpoint.0) {
-            Some(channel) if channel.tx.fits(len) && channel.ended.is_none() => channel,
-            _ => self.make_room(endpoint.0, len)?,
-        };
-        channel.tx.push(id, len, pack);
-        channel.announce();
-        Ok(Started::Done)
+        self.send(endpoint, id, len, pack)
     }
 
     direct_access!();

@@ -71,6 +71,9 @@ constants! {
         UCP_OP_ATTR_FIELD_DATATYPE = 1 << 3,
         UCP_OP_ATTR_FIELD_FLAGS = 1 << 4,
         UCP_OP_ATTR_FIELD_REPLY_BUFFER = 1 << 5,
+        UCP_OP_ATTR_FIELD_MEMORY_TYPE = 1 << 6,
+        UCP_OP_ATTR_FIELD_MEMH = 1 << 8,
+        UCP_OP_ATTR_FIELD_REMOTE = 1 << 10,
         UCP_OP_ATTR_FLAG_NO_IMM_CMPL = 1 << 16,
         UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL = 1 << 18,
     }

@@ -26,6 +26,11 @@ impl<T> Clone for Masked<T> {
 impl<T> Copy for Masked<T> {}
 
 impl<T> Masked<T> {
+    #[inline(always)]
+    pub(super) fn is_null(self) -> bool {
+        self.0.is_null()
+    }
+
     /// Shows `call` a structure of our own as if C had passed it.
     #[inline(always)]
     pub(super) fn with<R>(mut structure: T, call: impl FnOnce(Self) -> R) -> R {

@@ -3,29 +3,27 @@
 //! The copy that this takes frees the transport's buffer at once, and lets a handler send, or
 //! keep the message, as it likes.
 
+pub(crate) mod glance;
+
 use std::collections::{HashMap, VecDeque};
 
 use rustc_hash::FxHashSet;
 use ucs::codec::Field;
 use ucs::slab::Key;
 use ucs::{error, log};
-use uct::Started;
+use uct::{Inlet, Started};
 
 use crate::TagInfo;
 use crate::data::Datatype;
 use crate::engine::{Active, Engine, Kind, Notice, Sequel, State, Step, Topic, Urge, Violation};
 use crate::message::{Arrival, Pending, Target};
-use crate::wire::{Am, AmAnnounce, AmWord, Eager, EagerMore, Frame, Header, Offer};
-
-/// With its frame, this much fits a cache line.
-const SHORT_PAYLOAD: usize = 32;
+use crate::wire::{Am, AmAnnounce, AmBrief, AmWord, Eager, EagerMore, Frame, Header, Offer};
 
 /// Which ids have a handler, and the messages that wait for one.
 #[derive(Default)]
 pub(crate) struct Handlers {
     ids: FxHashSet<u16>,
-    #[cfg(feature = "capi")]
-    pub(crate) glances: crate::capi::Glances,
+    pub(crate) glances: glance::Glances,
     unhandled: HashMap<u16, VecDeque<Key>>,
 }
 
@@ -76,15 +74,59 @@ impl State {
         Ok(key)
     }
 
-    #[inline]
-    pub(crate) fn record_whole_am(
+    fn record_whole_am(
         &mut self,
         from: (Key, u64),
         word: u64,
         (header, payload): (&[u8], &[u8]),
-    ) -> Result<Key, Violation> {
+    ) -> Result<Notice, Violation> {
         let info = TagInfo { tag: word, len: payload.len() };
         self.record_am(from, info, (header, payload, info.len), Pending::Nothing)
+            .map(Notice::Message)
+    }
+
+    /// Takes up to `most` short messages with no header the short way, and returns how many.
+    #[inline(never)]
+    pub(crate) fn take_active_burst(
+        &mut self,
+        interface: usize,
+        inlet: &mut Inlet<'_>,
+        most: usize,
+    ) -> usize {
+        let link = self.link_of(interface, inlet.endpoint()).filter(|_| self.notices.is_empty());
+        link.map_or(0, |link| self.handlers.glances.store_burst(link, inlet, most))
+    }
+
+    /// Has the messages that were to go the short way go the long way after all.
+    fn keep_glances(&mut self) {
+        let glances: Vec<_> = std::iter::from_fn(|| self.handlers.glances.next()).collect();
+        for (glance, parts) in glances.into_iter().rev() {
+            // SAFETY: they are the bytes of the message, and are not cleared meanwhile.
+            #[allow(unsafe_code)]
+            let parts =
+                parts.map(|part| unsafe { std::slice::from_raw_parts(part.base, part.len) });
+            match self.record_whole_am((glance.link, glance.pair), glance.word, parts.into()) {
+                Ok(notice) => self.notices.push_front(notice),
+                Err(Violation(why)) => log!(Warn, "dropped an active message that {why}"),
+            }
+        }
+    }
+
+    #[inline]
+    pub(crate) fn on_whole_am(
+        &mut self,
+        link: Key,
+        (word, pair): (u64, u64),
+        bytes: &[u8],
+    ) -> Result<(), Violation> {
+        let parts = split_header(word, bytes)?;
+        if !(self.notices.is_empty()
+            && self.handlers.glances.store(link, (word, pair), (parts.0.len(), bytes)))
+        {
+            let notice = self.record_whole_am((link, pair), word, parts)?;
+            self.notices.push_back(notice);
+        }
+        Ok(())
     }
 
     #[inline]
@@ -97,14 +139,7 @@ impl State {
         let ((header, first), info) =
             (split_header(word, bytes)?, TagInfo { tag: word, len: len as usize });
         if first.len() == info.len {
-            #[cfg(feature = "capi")]
-            if let Some(glance) = self.handlers.glances.store((link, pair), word, bytes) {
-                self.notices.push_back(Notice::Glance(glance));
-                return Ok(());
-            }
-            let key = self.record_whole_am((link, pair), word, (header, first))?;
-            self.notices.push_back(Notice::Message(key));
-            return Ok(());
+            return self.on_whole_am(link, (word, pair), bytes);
         }
         self.begin_assembly(link, info.len, |state| {
             let pending = Pending::Parts { receive: None };
@@ -152,28 +187,38 @@ impl Engine {
         header: &[u8],
         payload: &[u8],
     ) -> Option<Started> {
+        if header.is_empty()
+            && let Some(brief) = AmBrief::new(AmWord { id, header_len: 0, reply }.to_bits(), pair)
+        {
+            return self.send_short(link, AmBrief::ID, brief.word, payload);
+        }
+        let word = AmWord { id, header_len: header.len().try_into().ok()?, reply }.to_bits();
+        self.am_send_copied(link, (word, pair), header, payload)
+    }
+
+    #[inline(never)]
+    fn am_send_copied(
+        &mut self,
+        link: Key,
+        (word, pair): (u64, u64),
+        header: &[u8],
+        payload: &[u8],
+    ) -> Option<Started> {
         let (link, len) = (self.state.links.get_mut(link)?, header.len() + payload.len());
         if len + (AmAnnounce::SIZE - Eager::SIZE) >= link.inline_limit || !link.credit.is_plenty() {
             return None;
         }
-        let word = AmWord { id, header_len: header.len().try_into().ok()?, reply }.to_bits();
-        let interface = &mut self.interfaces[link.interface];
-        if header.is_empty() && payload.len() <= SHORT_PAYLOAD {
-            // A transport's quickest call takes the first word, and one slice with the rest.
-            let mut frame = [0; Am::SIZE + SHORT_PAYLOAD];
-            let mut rest = &mut frame[..Am::SIZE + len];
-            Am { word, pair, len: len as u64 }.put(&mut rest);
-            ucs::copy::slice(payload, rest);
-            let started =
-                interface.am_short(link.endpoint, Am::ID, word, &frame[u64::SIZE..Am::SIZE + len]);
-            return started.ok().inspect(|_| link.credit.spend(len));
-        }
-        let started = interface.am_bcopy(link.endpoint, Am::ID, Am::SIZE + len, |mut frame| {
-            Am { word, pair, len: payload.len() as u64 }.put(&mut frame);
-            let (front, rest) = frame.split_at_mut(header.len());
-            ucs::copy::slice(header, front);
-            ucs::copy::slice(payload, rest);
-            Am::SIZE + len
+        let front = match AmBrief::new(word, pair) {
+            Some(brief) => Frame::AmBrief(brief),
+            None => Frame::Am(Am { word, pair, len: payload.len() as u64 }),
+        };
+        let ((id, front_len), interface) = (front.shape(), &mut self.interfaces[link.interface]);
+        let started = interface.am_bcopy(link.endpoint, id, front_len + len, |mut frame| {
+            front.put(&mut frame);
+            let (header_room, payload_room) = frame.split_at_mut(header.len());
+            ucs::copy::slice(header, header_room);
+            ucs::copy::slice(payload, payload_room);
+            front_len + len
         });
         started.ok().inspect(|_| link.credit.spend(len))
     }
@@ -197,6 +242,7 @@ impl Engine {
 
     /// Says whether the front has a handler for `id`. Messages without one wait for one.
     pub(crate) fn set_am_handled(&mut self, id: u16, is_handled: bool) {
+        self.state.keep_glances();
         let State { handlers, notices, .. } = &mut self.state;
         if !is_handled {
             handlers.ids.remove(&id);

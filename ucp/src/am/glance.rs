@@ -1,0 +1,158 @@
+//! The short way for short active messages, to a handler that does not keep them.
+//!
+//! Such a message is copied to one buffer, shown to its handler within the same progress call, and
+//! gone. It needs no arrival, and no place in the budget for unexpected messages. One goes this way
+//! only while no notice waits, so all of them are older than any notice.
+#![allow(unsafe_code)]
+#![cfg_attr(not(feature = "capi"), allow(dead_code))]
+
+use ucs::slab::Key;
+use uct::{Inlet, IoVec, Outbox};
+
+use crate::wire::{AmBrief, AmWord, Header};
+
+const ROOM: usize = 64 << 10;
+/// Longer ones gain little, and would take the room of many.
+const MAX_LEN: usize = 1024;
+/// What the address of each payload is a multiple of.
+pub(crate) const ALIGNMENT: usize = align_of::<Glance>();
+
+/// A message. In the buffer its header and its payload come after it.
+#[derive(Clone, Copy)]
+pub(crate) struct Glance {
+    pub(crate) link: Key,
+    pub(crate) pair: u64,
+    pub(crate) word: u64,
+    /// Where its payload is, which its header precedes.
+    start: u32,
+    len: u32,
+    next: usize,
+}
+
+#[derive(Default)]
+pub(crate) struct Glances {
+    /// By id, whether its handler takes them.
+    ids: Vec<bool>,
+    /// Only its spare capacity is used, and never moves, since a handler may make progress.
+    room: Vec<u64>,
+    /// The offsets of the next one to show, and of the next to be stored.
+    shown: usize,
+    used: usize,
+}
+
+impl Glances {
+    pub(crate) fn allow(&mut self, id: u16, is_allowed: bool) {
+        self.room.reserve_exact(ROOM / size_of::<u64>());
+        self.ids.resize(self.ids.len().max(usize::from(id) + 1), false);
+        self.ids[usize::from(id)] = is_allowed;
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_empty(&self) -> bool {
+        self.used == 0
+    }
+
+    #[inline(always)]
+    fn at(&mut self, offset: usize) -> *mut u8 {
+        self.room.as_mut_ptr().cast::<u8>().wrapping_add(offset)
+    }
+
+    /// Copies the bytes of a whole message, which begin with its header, if it can go this way.
+    #[inline(always)]
+    pub(super) fn store(
+        &mut self,
+        link: Key,
+        (word, pair): (u64, u64),
+        (header_len, bytes): (usize, &[u8]),
+    ) -> bool {
+        const LAST_PLACE: usize = ROOM - size_of::<Glance>() - MAX_LEN - 2 * ALIGNMENT;
+        let (id, place) = (AmWord::from_bits(word).id, self.used);
+        let Some(len) = bytes.len().checked_sub(header_len) else { return false };
+        if self.ids.get(usize::from(id)) != Some(&true)
+            || bytes.len() > MAX_LEN
+            || place > LAST_PLACE
+        {
+            return false;
+        }
+        let start = place + size_of::<Glance>() + aligned(header_len);
+        let glance = Glance {
+            link,
+            pair,
+            word,
+            start: start as u32,
+            len: len as u32,
+            next: start + aligned(len),
+        };
+        self.used = glance.next;
+        let (place, header) = (self.at(place), self.at(start - header_len));
+        // SAFETY: `allow` has made the room, and nothing refers to this aligned part of it.
+        unsafe {
+            place.cast::<Glance>().write(glance);
+            ucs::copy::raw(bytes.as_ptr(), header, bytes.len());
+        }
+        true
+    }
+
+    /// Likewise for up to `most` of the shortest, which have no header. Returns how many.
+    #[inline(always)]
+    pub(super) fn store_burst(&mut self, link: Key, inlet: &mut Inlet<'_>, most: usize) -> usize {
+        const STRIDE: usize = size_of::<(Glance, [u8; Outbox::MAX_PAYLOAD])>();
+        let (room, mut used) = (self.at(0), self.used);
+        let (ids, most) = (&self.ids[..], most.min((ROOM - used) / STRIDE));
+        let count = inlet.offer_short(AmBrief::ID, most, |message| {
+            if !is_for(ids, message.word) {
+                return false;
+            }
+            let (word, pair) = AmBrief { word: message.word }.split();
+            let (start, len) = ((used + size_of::<Glance>()) as u32, message.len as u32);
+            let glance = Glance { link, pair, word, start, len, next: used + STRIDE };
+            // SAFETY: as in `store`. `most` keeps it within the room.
+            unsafe {
+                room.add(used).cast::<Glance>().write(glance);
+                room.add(start as usize).cast::<[u8; Outbox::MAX_PAYLOAD]>().write(*message.room);
+            }
+            used += STRIDE;
+            true
+        });
+        self.used = used;
+        count
+    }
+
+    /// Whether a brief message with this word has no header, and a handler that takes glances.
+    #[inline(always)]
+    pub(crate) fn takes_bare(&self, word: u64) -> bool {
+        is_for(&self.ids, word)
+    }
+
+    /// The next message, with its header and its payload, which last until [`clear`](Self::clear).
+    #[inline(always)]
+    pub(crate) fn next(&mut self) -> Option<(Glance, [IoVec; 2])> {
+        if self.shown == self.used {
+            return None;
+        }
+        // SAFETY: `store` has written one there.
+        let glance = unsafe { self.at(self.shown).cast::<Glance>().read() };
+        let (start, len) = (glance.start as usize, glance.len as usize);
+        let header_len = usize::from(AmWord::from_bits(glance.word).header_len);
+        self.shown = glance.next;
+        let header = IoVec { base: self.at(start - header_len), len: header_len };
+        Some((glance, [header, IoVec { base: self.at(start), len }]))
+    }
+
+    /// Every message has been shown, and no handler is running.
+    #[inline(always)]
+    pub(crate) fn clear(&mut self) {
+        (self.shown, self.used) = (0, 0);
+    }
+}
+
+#[inline(always)]
+fn is_for(ids: &[bool], word: u64) -> bool {
+    // A header's length lies above the id, and so makes this miss.
+    ids.get(word as u32 as usize) == Some(&true)
+}
+
+#[inline(always)]
+fn aligned(len: usize) -> usize {
+    (len + ALIGNMENT - 1) & !(ALIGNMENT - 1)
+}
