@@ -75,7 +75,10 @@ impl<T> Side<T> {
 
     #[inline]
     fn bucket_of(&self, tag: u64) -> usize {
-        (tag.wrapping_mul(self.multiplier) >> (u64::BITS - self.buckets.len().ilog2())) as usize
+        // After one product alone, consecutive tags crowd a few buckets for one multiplier in 200.
+        let product = tag.wrapping_mul(self.multiplier);
+        let hash = (product ^ product >> 32).wrapping_mul(self.multiplier);
+        (hash >> (u64::BITS - self.buckets.len().ilog2())) as usize
     }
 
     #[cold]
