@@ -36,6 +36,8 @@ impl Endpoint {
     }
 
     /// Like [`am_send`](Self::am_send), with a protocol of the caller's choice.
+    ///
+    /// If the request is dropped, the message is still sent.
     #[inline(always)]
     pub fn am_send_with<B: SendBuffer>(
         &self,

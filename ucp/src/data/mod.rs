@@ -20,6 +20,7 @@ pub(crate) type Segments = SmallVec<[IoVec; MAX_SEGMENTS]>;
 const MAX_SEGMENTS: usize = 32;
 
 /// A request's buffer.
+#[allow(missing_debug_implementations, reason = "only sealed traits name it")]
 pub struct Datatype {
     len: usize,
     layout: Layout,

@@ -2,6 +2,7 @@
 //! one while the CPU works on the other. With no buffer to spare, each piece is copied directly.
 #![allow(unsafe_code)]
 
+use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -154,5 +155,17 @@ impl DeviceWriter {
     pub fn finish(&mut self) -> Result<()> {
         self.send_off()?;
         self.await_landing()
+    }
+}
+
+impl fmt::Debug for DeviceReader {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("DeviceReader").field(&self.memory).finish()
+    }
+}
+
+impl fmt::Debug for DeviceWriter {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("DeviceWriter").field(&self.memory).finish()
     }
 }
