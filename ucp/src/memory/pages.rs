@@ -61,26 +61,36 @@ impl Pages {
         };
         // Taken first, since the kernel might put the shared pages in that very place.
         let fixed = at.map(|at| private(at, MapFlags::PRIVATE | MapFlags::FIXED)).transpose()?;
-        let mappable = domains.iter().enumerate().find(|(_, domain)| domain.attributes.mappable);
-        let shared = mappable.and_then(|(index, domain)| {
-            let allocation = domain.inner.allocate(len, access);
-            Some((
-                index,
-                allocation.inspect_err(|why| log!(Diag, "using private memory: {why}")).ok()?,
-            ))
-        });
-        let original = shared.as_ref().map(|(_, allocation)| allocation.region().memory());
-        let own = match (original, fixed) {
-            (Some(memory), None) => return Ok(Self { memory, shared, ..Self::adopt(Vec::new()) }),
-            (Some(original), Some(fixed)) => {
-                let (original, place) = (original.base.cast(), fixed.0.base.cast());
+        let share = |domain: &Domain| {
+            let allocation = domain.inner.allocate(len, access)?;
+            if let Some(Unmap(place)) = &fixed {
+                let original = allocation.region().memory().base.cast();
                 // SAFETY: an old length of zero makes a second view of shared pages, and leaves
                 // the first alone. The place is ours.
-                unsafe { mm::mremap_fixed(original, 0, len, MremapFlags::MAYMOVE, place) }
-                    .mapping(action)?;
-                fixed
+                unsafe {
+                    mm::mremap_fixed(original, 0, len, MremapFlags::MAYMOVE, place.base.cast())
+                }
+                .mapping(action)?;
             }
-            (None, Some(fixed)) => fixed,
+            Result::<_>::Ok(allocation)
+        };
+        let mappable = domains.iter().enumerate().find(|(_, domain)| domain.attributes.mappable);
+        let shared = mappable.and_then(|(index, domain)| {
+            let allocation =
+                share(domain).inspect_err(|why| log!(Diag, "using private memory: {why}"));
+            Some((index, allocation.ok()?))
+        });
+        let own = match (&shared, fixed) {
+            (Some((_, allocation)), None) => {
+                let memory = allocation.region().memory();
+                return Ok(Self { memory, shared, ..Self::adopt(Vec::new()) });
+            }
+            (Some(_), Some(fixed)) => fixed,
+            // Valgrind refuses a second view, and a refusal may have unmapped the place.
+            (None, Some(fixed)) => {
+                std::mem::forget(fixed);
+                private(at.unwrap_or_default(), MapFlags::PRIVATE | MapFlags::FIXED)?
+            }
             (None, None) => private(ptr::null_mut(), MapFlags::PRIVATE)?,
         };
         let (memory, is_fixed) = (own.0, at.is_some());

@@ -14,7 +14,8 @@ use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
 use crate::slab::{Key, Slab};
 
-type Actions = Option<Slab<Box<dyn Fn() + Send>>>;
+/// Those of ancestors stay here unused, since a child cannot free them as they run.
+type Actions = Option<Slab<(Origin, Box<dyn Fn() + Send>)>>;
 
 // Relaxed: it changes only while the process has one thread.
 static GENERATION: AtomicU64 = AtomicU64::new(0);
@@ -39,10 +40,10 @@ extern "C" fn in_parent() {
 }
 
 extern "C" fn in_child() {
-    let Some(mut actions) = FORKING.take().map(ManuallyDrop::into_inner) else { return };
-    GENERATION.fetch_add(1, Ordering::Relaxed);
-    let inherited = ManuallyDrop::new(actions.take());
-    inherited.iter().flat_map(Slab::iter).for_each(|(_, action)| action());
+    let Some(actions) = FORKING.take().map(ManuallyDrop::into_inner) else { return };
+    let parent = Origin(GENERATION.fetch_add(1, Ordering::Relaxed));
+    let all = actions.iter().flat_map(Slab::iter).map(|(_, action)| action);
+    all.filter(|(origin, _)| *origin == parent).for_each(|(_, action)| action());
 }
 
 /// The process in which something was made. Asking takes no system call, and unlike a process id
@@ -85,7 +86,7 @@ impl ChildHook {
     /// allocate, free or lock.
     pub fn new(action: impl Fn() + Send + 'static) -> Self {
         let origin = Origin::here();
-        Self { key: lock().get_or_insert_default().insert(Box::new(action)), origin }
+        Self { key: lock().get_or_insert_default().insert((origin, Box::new(action))), origin }
     }
 
     /// Makes something and its action, with no `fork` between the two.
@@ -94,7 +95,13 @@ impl ChildHook {
     ) -> Result<(T, Self), E> {
         let (origin, mut actions) = (Origin::here(), lock());
         let (made, action) = make()?;
-        Ok((made, Self { key: actions.get_or_insert_default().insert(Box::new(action)), origin }))
+        Ok((
+            made,
+            Self {
+                key: actions.get_or_insert_default().insert((origin, Box::new(action))),
+                origin,
+            },
+        ))
     }
 
     /// Ends it and calls `unmake`, with no `fork` between the two. In a child it does neither.
@@ -161,7 +168,8 @@ impl<T> Drop for ProcessBound<T> {
 /// A static that each process initialises for itself. A child could inherit a plain one half
 /// made, or with a lock inside it held.
 pub struct PerProcess<T> {
-    current: AtomicPtr<(Origin, OnceLock<T>)>,
+    /// Each points to its parent's, which a leak checker would otherwise report.
+    current: AtomicPtr<(Origin, OnceLock<T>, *const ())>,
     shared_as: PhantomData<OnceLock<T>>,
 }
 
@@ -178,15 +186,16 @@ impl<T> PerProcess<T> {
             // Acquire pairs with the Release that publishes a cell below.
             let current = self.current.load(Ordering::Acquire);
             // SAFETY: a cell is never freed.
-            if let Some((_, cell)) = unsafe { current.as_ref() }.filter(|c| !c.0.is_inherited()) {
+            if let Some((_, cell, _)) = unsafe { current.as_ref() }.filter(|c| !c.0.is_inherited())
+            {
                 return cell;
             }
-            let (fresh, relaxed) = (Box::new((Origin::here(), OnceLock::new())), Ordering::Relaxed);
+            let fresh = Box::new((Origin::here(), OnceLock::new(), current.cast_const().cast()));
             let _ = self.current.compare_exchange(
                 current,
                 Box::leak(fresh),
                 Ordering::Release,
-                relaxed,
+                Ordering::Relaxed,
             );
         }
     }
