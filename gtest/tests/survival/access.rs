@@ -163,7 +163,7 @@ fn nothing_passes_the_end_or_the_rights_of_a_mapping(settings: &str) {
         let genuine = target.hear();
         let keys = [genuine.clone(), widened(&genuine, false), widened(&genuine, true)];
         for (forgery, key) in keys.iter().enumerate() {
-            // Whichever key is forged, the first that is not gives the true cause.
+            // The first key that is not forged gives the cause. With all forged, any error will do.
             let mut check = |offset: usize, len, expected: [Option<Status>; 4]| {
                 let found = initiator.try_all(key, offset as u64, len);
                 let is_same = match forgery {
@@ -256,17 +256,31 @@ fn no_put_lands_after_the_unmap_that_it_races_with(settings: &str) {
 }
 
 gtest::for_each_variant! {
-    [
-        shm: "TLS=sm",
-        software: "TLS=sm RMA_SCHEME=am",
-        tcp: "TLS=tcp",
-        #[ignore = "needs an adapter; contrib/test-rdma runs it"]
-        rdma: &gtest::rdma_settings(""),
-    ]
-    [
-        nothing_passes_the_end_or_the_rights_of_a_mapping,
-        no_put_lands_after_the_unmap_that_it_races_with,
-    ]
+    [shm: "TLS=sm", software: "TLS=sm RMA_SCHEME=am", tcp: "TLS=tcp"]
+    [nothing_passes_the_end_or_the_rights_of_a_mapping, no_put_lands_after_the_unmap_that_it_races_with]
+}
+
+mod model {
+    #[allow(clippy::wildcard_imports)]
+    use super::*;
+
+    gtest::for_each_variant! {
+        [
+            #[ignore = "needs the adapter model; contrib/test-mlx5 runs it"]
+            rdma: &gtest::rdma_settings(""),
+        ]
+        [nothing_passes_the_end_or_the_rights_of_a_mapping, no_put_lands_after_the_unmap_that_it_races_with]
+    }
+}
+
+/// Without ucp, cma does write, and a put that has passed its check may come at any time.
+#[test]
+fn the_addresses_of_a_cma_allocation_are_never_used_again() {
+    let side = gtest::interfaces::Side::open("TLS=cma", false);
+    let place = |_| side.domain.allocate(LEN, Access::all()).unwrap().region().memory().base.addr();
+    let mut places: Vec<_> = (0..16).map(place).collect();
+    places.sort_unstable();
+    assert!(places.windows(2).all(|pair| pair[0] + LEN <= pair[1]));
 }
 
 #[test]
