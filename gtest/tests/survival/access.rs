@@ -297,8 +297,8 @@ fn a_refused_put_also_fails_a_flush_of_the_worker_or_a_close() {
 #[test]
 fn a_key_dies_though_a_slow_get_keeps_its_pages() {
     // More than the sockets hold.
-    const HUGE: usize = 64 << 20;
-    let (near, slow) = (Pair::new("TLS=sm,tcp"), worker("TLS=tcp TCP_RCVBUF=64k"));
+    const HUGE: usize = 8 << 20;
+    let (near, slow) = (Pair::new("TLS=sm,tcp TCP_SNDBUF=64k"), worker("TLS=tcp TCP_RCVBUF=64k"));
     let (mapping, key) = near.map(true, HUGE, MapOptions::default());
     let far = slow.connect(near.receiver().address()).unwrap();
     let get =

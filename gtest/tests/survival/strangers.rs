@@ -123,7 +123,7 @@ fn besiege(argument: &str, _: &mut Channel) {
             request(REQUEST, 1 << 24)[..OVERHEAD].into(),
         ),
         // A greeting with no memory.
-        _ => (Vec::new(), vec![1, 0, 0xff, 0xff, 0xff, 0xff]),
+        _ => (Vec::new(), [&[1, 0][..], &[0xff; 20]].concat()),
     };
     let foreign = [b"GET / HTTP/1.1\r\n\r\n".to_vec(), payload(1, 4096), vec![0xff; 64]];
     for bytes in foreign.iter().chain([&wrong_hello, &refused]) {
