@@ -10,7 +10,9 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::process::{Command, ExitStatus};
 
-use rustix::process::{Pid, Signal, kill_process, set_parent_process_death_signal};
+use rustix::process::{
+    Pid, Signal, WaitOptions, kill_process, set_parent_process_death_signal, waitpid,
+};
 use ucp::{Address, Worker};
 
 use crate::{DEADLINE, until};
@@ -124,6 +126,17 @@ impl Child {
     /// Sends it `signal`.
     pub fn signal(&self, signal: Signal) {
         kill_process(Pid::from_child(&self.process), signal).unwrap();
+    }
+
+    /// Calls `progress` until a signal has stopped it.
+    #[track_caller]
+    pub fn await_stop(&mut self, mut progress: impl FnMut()) {
+        let options = WaitOptions::UNTRACED | WaitOptions::NOHANG;
+        until("the child to stop", || {
+            progress();
+            let change = waitpid(Some(Pid::from_child(&self.process)), options).unwrap();
+            change.inspect(|(_, status)| assert!(status.stopped(), "{status:?}")).is_some()
+        });
     }
 
     /// Sends it SIGKILL, and waits until it is gone.

@@ -56,6 +56,7 @@ struct Node {
     port: Port,
     items: VecDeque<(Key, Item)>,
     sent: usize,
+    is_gone: bool,
 }
 
 struct End {
@@ -174,7 +175,7 @@ impl MemoryDomain for Machine {
         capabilities.am.copy = Mode { max: port.max_message, cost };
         capabilities.latency_ns = if port.transport == TRANSPORTS[0] { 1000.0 } else { 9000.0 };
         let mut wires = self.0.wires();
-        wires.nodes.push(Node { port, items: VecDeque::new(), sent: 0 });
+        wires.nodes.push(Node { port, items: VecDeque::new(), sent: 0, is_gone: false });
         let (fabric, node) = (self.0.clone(), wires.nodes.len() - 1);
         let adapter = Adapter { fabric, node, left_in_round: None, message: Vec::new() };
         Ok(Interface::new(device.clone(), capabilities, Box::new(adapter)))
@@ -206,6 +207,16 @@ impl Adapter {
             return Err(error!(Unreachable, "it is on another network"));
         }
         Ok(target)
+    }
+}
+
+impl Drop for Adapter {
+    fn drop(&mut self) {
+        let Ok(mut wires) = self.fabric.0.lock() else { return };
+        let ends = wires.ends.iter().filter(|(_, end)| end.node == self.node);
+        ends.map(|(key, _)| key).collect::<Vec<_>>().into_iter().for_each(|end| wires.close(end));
+        let node = &mut wires.nodes[self.node];
+        (node.items, node.is_gone) = (VecDeque::new(), true);
     }
 }
 
@@ -276,6 +287,10 @@ unsafe impl Transport for Adapter {
             let (endpoint, Some(end)) = (Endpoint(key), wires.ends.get(key)) else { continue };
             return Some(match item {
                 Item::Dial(_) if end.is_broken => continue,
+                Item::Dial(node) if wires.nodes[node].is_gone => {
+                    wires.push(key, Item::Closed(Status::Unreachable));
+                    continue;
+                }
                 Item::Dial(node) => {
                     let (ours, theirs) = (&wires.nodes[self.node].port, &wires.nodes[node].port);
                     if ours.network != theirs.network {

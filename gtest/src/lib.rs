@@ -21,6 +21,11 @@ fn number_from_env(name: &str, default: u64) -> u64 {
         .map_or(default, |text| text.parse().unwrap_or_else(|_| panic!("{name} takes a number")))
 }
 
+/// Whether this is the full tier, which has time for default timeouts and asserts tight bounds.
+pub fn is_full() -> bool {
+    number_from_env("UCR_TEST_FULL", 0) != 0
+}
+
 /// Runs `count` cases times `UCR_TEST_SCALE`, from the seed `UCR_TEST_SEED`.
 pub fn cases(count: u32) -> proptest::test_runner::Config {
     proptest::test_runner::Config {

@@ -1,11 +1,13 @@
 //! Two connected ucp workers in one thread.
 
+use std::time::Instant;
+
 use ucp::{
     Context, Endpoint, MapOptions, Mapping, ReadRequest, RecvBuffer, RecvError, RecvRequest,
     RemoteKey, Request, SendBuffer, SendRequest, TagInfo, Worker,
 };
 
-use crate::{config, until};
+use crate::{DEADLINE, config, until};
 
 /// A mask that matches one tag.
 pub const EXACT: u64 = u64::MAX;
@@ -22,6 +24,26 @@ pub struct Pair {
 /// A worker with a context of its own.
 pub fn worker(settings: &str) -> Worker {
     Context::new(config(settings)).unwrap().worker().unwrap()
+}
+
+/// One that may sleep.
+pub fn sleeper(settings: &str) -> Worker {
+    Context::new(config(settings)).unwrap().worker_builder().wakeup(true).build().unwrap()
+}
+
+/// Sleeps whenever the worker lets it, so that a lost wakeup runs into the deadline. Returns how
+/// many turns that took.
+#[track_caller]
+pub fn sleep_until(worker: &Worker, mut done: impl FnMut() -> bool) -> usize {
+    let (start, mut turns) = (Instant::now(), 0);
+    while !done() {
+        turns += 1;
+        if worker.progress() == 0 && !done() {
+            worker.wait(DEADLINE).unwrap();
+        }
+        assert!(start.elapsed() < DEADLINE, "a wakeup was lost");
+    }
+    turns
 }
 
 impl Pair {

@@ -151,7 +151,7 @@ ucs::settings! {
         "CLOSE_TIMEOUT" close_timeout: Duration = "10s",
         /// How long a peer may make no progress before its endpoint fails.
         "PEER_TIMEOUT" peer_timeout: Duration = "inf",
-        /// How long to wait for the host of a listener to answer.
+        /// How long to wait for the host of a listener, or of its client, to answer.
         "CM_CONNECT_TIMEOUT" listener_timeout: Duration = "20s",
     }
     sections {

@@ -177,6 +177,7 @@ const _: () = {
 #[doc(hidden)]
 pub mod internals {
     pub use crate::address::FORMAT as ADDRESS_FORMAT;
+    pub use crate::api::inventory;
     pub use crate::memory::key::FORMAT as KEY_FORMAT;
     pub use crate::tag::matcher::Matcher;
     pub mod protocol {

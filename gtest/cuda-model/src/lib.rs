@@ -85,10 +85,13 @@ pub extern "C" fn cuda_model_counters() -> Counters {
     })
 }
 
-/// Lets `count` more copies succeed and fails the rest, or all if it is negative.
+/// Lets `count` more copies succeed and fails the rest, or all if it is negative. Once one has
+/// failed, so does waiting for a stream, until the next call of this.
 #[unsafe(no_mangle)]
 pub extern "C" fn cuda_model_fail_after(count: i64) {
-    state().iter_mut().for_each(|state| state.copies_left = count.try_into().ok());
+    state()
+        .iter_mut()
+        .for_each(|state| (state.copies_left, state.has_failed) = (count.try_into().ok(), false));
 }
 
 #[unsafe(no_mangle)]
@@ -237,6 +240,7 @@ pub unsafe extern "C" fn cuMemcpyAsync(
         let ((to, to_kind), (from, from_kind)) =
             (state.resolve(to, len)?, state.resolve(from, len)?);
         if let Some(left) = &mut state.copies_left {
+            state.has_failed |= *left == 0;
             *left = left.checked_sub(1).ok_or(ILLEGAL_ADDRESS)?;
         }
         match to_kind.and(from_kind) {
@@ -262,7 +266,10 @@ pub extern "C" fn cuStreamCreate(out: Out<'_, usize>, _flags: c_uint) -> c_uint 
 
 #[unsafe(no_mangle)]
 pub extern "C" fn cuStreamSynchronize(stream: usize) -> c_uint {
-    in_context(|state, device| state.synchronize(stream, device))
+    in_context(|state, device| {
+        state.synchronize(stream, device)?;
+        if state.has_failed { Err(ILLEGAL_ADDRESS) } else { Ok(()) }
+    })
 }
 
 #[unsafe(no_mangle)]

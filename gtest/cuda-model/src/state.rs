@@ -72,6 +72,7 @@ pub(crate) struct State {
     pub(crate) counters: Counters,
     /// How many more copies succeed.
     pub(crate) copies_left: Option<u64>,
+    pub(crate) has_failed: bool,
     blocks: BTreeMap<usize, Block>,
     streams: BTreeMap<usize, Stream>,
     last_stream: usize,

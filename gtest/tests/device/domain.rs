@@ -133,6 +133,22 @@ fn on_the_model_a_failed_copy_is_an_error_that_names_it() {
     }
 }
 
+#[test]
+fn a_staging_buffer_serves_again_after_a_failure() {
+    let (_alone, memory) = (alone(), Foreign::holding(&[7; 400]));
+    let cuda = domain(100, 1);
+    // SAFETY: the memory outlives each reader.
+    let read = || unsafe { cuda.reader(GPU, memory.0) }.unwrap().read(0, &mut [0; 400]);
+    for count in 0..3 {
+        let _failing = fail_after(count);
+        read().unwrap_err();
+    }
+    let before = counters();
+    read().unwrap();
+    let after = counters();
+    assert_eq!((after.pinned_copies, after.streams), (before.pinned_copies + 4, before.streams));
+}
+
 proptest! {
     #![proptest_config(gtest::cases(100))]
 

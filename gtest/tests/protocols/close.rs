@@ -113,10 +113,38 @@ fn a_close_reports_a_refused_put_and_a_clean_one_leaves_nothing_to_flush(setting
     assert_eq!(status(pair.done(second.close())), Some(Status::InvalidAddress));
 }
 
+#[test]
+fn a_stream_ends_though_its_peer_closed_before_it_had_connected() {
+    for is_made_first in [true, false] {
+        // On this fabric, connecting takes progress.
+        let fabric = gtest::fabric::Fabric::new(1);
+        let machine = |()| fabric.machine(&[crate::wireup::port("one", 1, 1.0)], "").unwrap();
+        let [near, far] = [(); 2].map(machine).map(|context| context.worker().unwrap());
+        let early = is_made_first.then(|| near.connect(far.address()).unwrap());
+        drop(far.connect(near.address()).unwrap());
+        (0..100).for_each(|_| _ = near.progress() + far.progress());
+        let endpoint = early.unwrap_or_else(|| near.connect(far.address()).unwrap());
+        let read = endpoint.stream_recv([0]);
+        gtest::until("the end", || near.progress() + far.progress() == 0 && read.is_complete());
+        assert_eq!(status(read.wait().0), Some(Status::ConnectionReset));
+    }
+}
+
+fn the_optional_timeout_ends_a_receive_from_a_peer_to_which_we_have_no_endpoint(settings: &str) {
+    let receiver = gtest::workers::worker(&format!("{settings} PEER_TIMEOUT=200ms RNDV_SCHEME=am"));
+    let pair = Pair::between(ucp::Context::new(gtest::config(settings)).unwrap(), Some(receiver));
+    let _send = pair.endpoint.tag_send(1, payload(1, LONG));
+    pair.arrived(1);
+    let receive = pair.receiver().tag_recv(1, EXACT, Vec::with_capacity(LONG));
+    assert!(receive.wait_for(DEADLINE));
+    assert_eq!(status(receive.wait().0.map_err(Into::into)), Some(Status::EndpointTimeout));
+}
+
 on_every_transport!("CLOSE_TIMEOUT=inf" [a_close_reports_a_refused_put_and_a_clean_one_leaves_nothing_to_flush, a_graceful_close_waits_for_what_was_started, a_forced_close_cancels_at_once_and_takes_its_buffers_back]);
 between_workers!("" [
     closing_what_is_flushed_needs_nothing_of_the_peer,
     a_close_gives_up_on_a_peer_that_takes_nothing,
     a_peer_that_goes_runs_the_handler_once_and_fails_only_what_was_lost,
     a_silent_peer_fails_only_with_the_optional_timeout,
+    the_optional_timeout_ends_a_receive_from_a_peer_to_which_we_have_no_endpoint,
 ]);

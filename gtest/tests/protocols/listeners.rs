@@ -3,11 +3,10 @@
 use std::io::Write;
 use std::net::{SocketAddr, TcpStream};
 
-use gtest::workers::{EXACT, worker};
+use gtest::workers::{EXACT, sleep_until, sleeper, worker};
 use gtest::{assert_same, payload};
 use ucp::{ConnectionRequest, Listener, Status, Worker};
 
-use crate::sleep::{sleep_until, sleeper};
 use crate::{LONG, status};
 
 fn listen(worker: &Worker) -> Listener {
@@ -138,4 +137,46 @@ fn a_client_may_share_the_connection_that_its_server_has_made_to_it() {
     until(&[&client, &server], || client.tag_probe(7, EXACT).is_some());
     converse(&client, &server, &server);
     assert_eq!(earlier.error(), None);
+}
+
+/// A client and a server of `settings`, connected.
+fn client_and_server(settings: &str) -> ([Worker; 2], [ucp::Endpoint; 2]) {
+    let workers = [worker(settings), worker(settings)];
+    let listener = listen(&workers[1]);
+    let client = workers[0].connect_to_listener(listener.local_addr(), b"").unwrap();
+    let mut server = None;
+    gtest::until("the connection", || {
+        workers.iter().for_each(|worker| _ = worker.progress());
+        server =
+            server.take().or_else(|| Some(workers[1].accept(listener.next_request()?).unwrap()));
+        server.as_ref().is_some_and(|server| server.describe().starts_with("lanes:"))
+    });
+    (workers, [client, server.unwrap()])
+}
+
+#[test]
+fn a_client_that_closes_fails_the_requests_that_it_never_answered() {
+    for settings in ["TLS=sm", "TLS=tcp"] {
+        let (workers, [client, server]) = client_and_server(settings);
+        let send = server.tag_send(1, payload(1, LONG));
+        let _close = client.close();
+        gtest::until("the send", || {
+            workers[0].progress() + workers[1].progress() == 0 && send.is_complete()
+        });
+        assert_eq!(status(send.wait().0), Some(Status::ConnectionReset));
+        assert_eq!(server.error().unwrap().status(), Status::ConnectionReset);
+    }
+}
+
+#[test]
+fn a_close_still_gives_up_after_the_client_has_closed() {
+    for settings in ["TLS=sm CLOSE_TIMEOUT=200ms", "TLS=tcp CLOSE_TIMEOUT=200ms"] {
+        let (workers, [client, server]) = client_and_server(settings);
+        let send = server.tag_send(1, payload(1, LONG));
+        let (close, _other) = (server.close(), client.close());
+        gtest::until("the close", || {
+            workers[0].progress() + workers[1].progress() == 0 && close.is_complete()
+        });
+        assert_eq!([status(close.wait()), status(send.wait().0)], [Some(Status::TimedOut); 2]);
+    }
 }

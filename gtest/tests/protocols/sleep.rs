@@ -1,32 +1,11 @@
 //! Workers that sleep: no lost wakeup, and no spinning.
 
-use std::time::Instant;
-
-use gtest::workers::{EXACT, worker};
+use gtest::workers::{EXACT, sleep_until, sleeper, worker};
 use gtest::{DEADLINE, assert_same, payload};
-use ucp::{Address, Atomic, AtomicMode, Context, MapOptions, Status, Worker};
+use ucp::{Address, Atomic, AtomicMode, MapOptions, Status};
 use ucs::sys::wait_readable;
 
 use crate::{LONG, is_slow, status};
-
-pub(crate) fn sleeper(settings: &str) -> Worker {
-    Context::new(gtest::config(settings)).unwrap().worker_builder().wakeup(true).build().unwrap()
-}
-
-/// Sleeps whenever the worker lets it, so that a lost wakeup runs into the deadline. Returns how
-/// many turns that took.
-#[track_caller]
-pub(crate) fn sleep_until(worker: &Worker, mut done: impl FnMut() -> bool) -> usize {
-    let (start, mut turns) = (Instant::now(), 0);
-    while !done() {
-        turns += 1;
-        if worker.progress() == 0 && !done() {
-            worker.wait(DEADLINE).unwrap();
-        }
-        assert!(start.elapsed() < DEADLINE, "a wakeup was lost");
-    }
-    turns
-}
 
 fn two_sleepers_never_miss_each_other(settings: &str) {
     let rounds = if is_slow() { 8 } else { 120 };

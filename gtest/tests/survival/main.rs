@@ -1,5 +1,5 @@
 //! What a job must survive, with real processes: see `gtest::child`.
 
 mod access;
-mod killed;
+mod peers;
 mod strangers;

@@ -32,4 +32,6 @@ pub use rma::{Atomic, Word};
 #[cfg(any(feature = "futures-io", feature = "tokio"))]
 pub use stream::Stream;
 pub use tag::Message;
+#[cfg(feature = "internals")]
+pub use worker::inventory;
 pub use worker::{Worker, WorkerBuilder};

@@ -144,6 +144,12 @@ impl Worker {
     }
 }
 
+/// How many links, waiting requests, arrivals and endpoints a worker holds.
+#[cfg(feature = "internals")]
+pub fn inventory(worker: &Worker) -> [usize; 4] {
+    worker.shared.engine.borrow().state.inventory()
+}
+
 impl Drop for Worker {
     fn drop(&mut self) {
         self.shared.with_engine(Engine::shut_down);

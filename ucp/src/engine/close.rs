@@ -4,7 +4,7 @@ use ucs::config::Value;
 use ucs::slab::Key;
 use ucs::{Error, error, log};
 
-use super::{Active, Engine, Line, Sequel, Step, Task, Timer, Topic, Way, other_half};
+use super::{Active, Engine, Line, Sequel, Step, TIED, Task, Timer, Topic, Way};
 use crate::data::Datatype;
 
 impl Engine {
@@ -81,9 +81,28 @@ impl Engine {
         endpoint.closing = true;
         let error = error!(Canceled, "the endpoint was closed by force");
         for link in [endpoint.link(), endpoint.inlet].into_iter().flatten() {
+            self.push_out(link);
             self.end_link(link, error.clone());
         }
         self.end_endpoint(key, error);
+    }
+
+    /// The peer has closed its half of a tied pair.
+    pub(super) fn hang_up(&mut self, key: Key, error: Error) {
+        let Some(endpoint) = self.state.endpoints.get(key) else { return };
+        let is_busy = |link: &Key| {
+            self.state
+                .links
+                .get(*link)
+                .is_some_and(|link| !link.is_quiet() || !link.closers.is_empty())
+        };
+        match endpoint.link().filter(is_busy) {
+            // Both are closing, and the peer's worker may yet take what is left.
+            Some(_) if endpoint.closing => {}
+            // Nothing else would end requests that the peer never answers.
+            Some(link) => self.end_link(link, error),
+            None => self.end_endpoint(key, error),
+        }
     }
 
     /// Looks four times within the timeout, and gives up if nothing advanced between any two.
@@ -145,10 +164,14 @@ impl Engine {
             link.refresh();
             if !is_reply {
                 link.holders -= 1;
-                let goodbye =
-                    state.work.spawn_note(Step::Goodbye, other_half(pair), Sequel::Nothing);
-                state.queue(link_key, Line::Sends, goodbye);
+                state.say_goodbye(link_key, pair);
             }
+        }
+        if let Way::Racing(race) = &way
+            && pair & TIED == 0
+        {
+            // Whichever path connects tells the peer, whose half would wait for our stream.
+            race.links().for_each(|link| state.say_goodbye(link, pair));
         }
         self.leave_way(way, Some(&error));
         self.end_stream_soon(key);

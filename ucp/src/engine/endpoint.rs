@@ -304,11 +304,15 @@ impl Engine {
         let (early, pair) = (std::mem::take(&mut endpoint.early), endpoint.pair);
         (link.holders, link.proven, link.greeted) = (link.holders + 1, true, true);
         link.senders.push(key);
-        self.leave_way(old_way, None);
         self.open_pair(link_key, other_half(pair));
+        if pair & TIED != 0 {
+            // A server watches its client by their socket, and then by the link that says this.
+            self.transmit(link_key);
+            self.push_out(link_key);
+        }
+        self.leave_way(old_way, None);
         self.plan_lanes(link_key);
         self.open_rails(link_key);
-        self.watch_peer(link_key);
         self.state.work.schedule(Task::Transmit(link_key));
         early.for_each(|request| self.route(key, request));
     }

@@ -2,12 +2,11 @@
 
 use std::time::Duration;
 
-use ucs::config::Value;
 use ucs::slab::Key;
 use ucs::{Error, Status, error, log};
 
 use super::{Engine, Landing, Link, Release, Step, Task, Timer};
-use crate::wire::{self, Frame, Ping};
+use crate::wire::{self, Frame};
 
 /// How long a link that nothing holds is given to connect, so that it can be released in order.
 const PATIENCE_WITH_UNUSED: Duration = Duration::from_secs(30);
@@ -141,40 +140,6 @@ impl Engine {
         for key in companions.map(|(key, _)| key).collect::<Vec<_>>() {
             self.end_link(key, error.clone());
         }
-    }
-
-    pub(crate) fn ping(&mut self, key: Key) {
-        if self
-            .state
-            .links
-            .get_mut(key)
-            .is_some_and(|link| !std::mem::replace(&mut link.pinged, true))
-        {
-            self.state.say(key, Frame::Ping(Ping { reserved: 0 }));
-        }
-    }
-
-    /// Starts to apply `UCX_PEER_TIMEOUT` to a link.
-    pub(super) fn watch_peer(&mut self, link: Key) {
-        let timeout = self.state.context.config().peer_timeout;
-        if timeout != Duration::MAX {
-            self.timers.set(timeout / 5, Timer::Silence { link, strikes: 0 });
-        }
-    }
-
-    /// Counts looks and not time, so that our own absence is not held against the peer.
-    pub(super) fn time_silence(&mut self, key: Key, strikes: u8) {
-        let Some(link) = self.state.links.get(key).filter(|link| link.holders > 0) else { return };
-        let strikes = if link.pinged { strikes + 1 } else { 0 };
-        let timeout = self.state.context.config().peer_timeout;
-        if strikes < 5 {
-            self.ping(key);
-            return self.timers.set(timeout / 5, Timer::Silence { link: key, strikes });
-        }
-        let timeout = timeout.to_text();
-        let error =
-            error!(EndpointTimeout, "the peer made no progress for UCX_PEER_TIMEOUT={timeout}");
-        self.end_link(key, error);
     }
 
     /// Ends every link, endpoint and request.

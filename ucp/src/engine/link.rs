@@ -106,6 +106,8 @@ pub(crate) struct Link {
     /// We have sent a ping that the peer has not answered, and it has answered one before.
     pub(crate) pinged: bool,
     pub(crate) answered: bool,
+    /// The roll calls since that ping.
+    pub(super) missed_calls: u8,
     /// The peer uses it for the payloads of another link.
     pub(crate) is_peers_rail: bool,
     pub(crate) lanes: Option<Box<Lanes>>,
@@ -158,6 +160,7 @@ impl Link {
             proven: false,
             pinged: false,
             answered: false,
+            missed_calls: 0,
             is_peers_rail: false,
             lanes: None,
             owner: None,

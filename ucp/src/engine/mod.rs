@@ -12,6 +12,7 @@ mod outlet;
 mod receive;
 mod request;
 mod round;
+mod silence;
 mod state;
 mod step;
 mod timer;
@@ -140,7 +141,7 @@ impl Engine {
     ) -> Result<Self> {
         let (host, worker) = (ucs::sys::host_id(), ucs::sys::random());
         let card = Card { identity: Identity { host, context: context.id(), worker }, entries };
-        Ok(Self {
+        let mut engine = Self {
             state: State::new(context, &interfaces, Work::new(!options.terse)),
             wakeup: options.wakeup.then(|| Wakeup::new(&interfaces)).transpose()?,
             // SAFETY: the vector changes only in `shut_down`, which ends the hook first.
@@ -159,7 +160,9 @@ impl Engine {
             scratch: Default::default(),
             address: card.pack(),
             card: card.into(),
-        })
+        };
+        engine.plan_roll_call();
+        Ok(engine)
     }
 
     /// Whether a front, after a call, has to [`settle`](Self::settle) and run callbacks.
@@ -192,7 +195,7 @@ impl Engine {
                 Task::Redo(link, request) => self.redo(link, request),
                 Task::Continue(sequel, outcome) => self.carry_on(sequel, outcome),
                 Task::Connect(endpoint) => self.advance_connect(endpoint, false),
-                Task::Hangup(endpoint, error) => self.end_endpoint(endpoint, error),
+                Task::Hangup(endpoint, error) => self.hang_up(endpoint, error),
                 Task::Wake(topic) => self.state.notices.push_back(Notice::Wake(topic)),
                 Task::Regrant => self.state.regrant(),
             }

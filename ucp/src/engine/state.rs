@@ -103,6 +103,13 @@ impl State {
         !self.notices.is_empty() || !self.handlers.glances.is_empty()
     }
 
+    /// How many links, waiting requests, arrivals and endpoints of the user's it holds.
+    #[cfg(feature = "internals")]
+    pub(crate) fn inventory(&self) -> [usize; 4] {
+        let made = self.endpoints.iter().filter(|(_, e)| !matches!(e.way, super::Way::Unused));
+        [self.links.len(), self.waiting.len(), self.arrivals.len(), made.count()]
+    }
+
     #[inline]
     pub(crate) fn link_of(&self, interface: usize, endpoint: Endpoint) -> Option<Key> {
         *self.routes.get(interface)?.get(endpoint.0.index())?

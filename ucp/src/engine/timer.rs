@@ -15,8 +15,8 @@ pub(crate) enum Timer {
     Dial(Key),
     /// When last looked at, a closing endpoint had made so many advances.
     Close { endpoint: Key, advances: u64, strikes: u8 },
-    /// A link's peer may have stopped making progress.
-    Silence { link: Key, strikes: u8 },
+    /// Peers may have stopped making progress.
+    RollCall,
     /// A link that nothing holds may never have connected.
     Unused(Key),
     /// A rail has ended that carried stripes of the waiting send with this name.
@@ -58,7 +58,7 @@ impl Engine {
                 Timer::Close { endpoint, advances, strikes } => {
                     self.time_close(endpoint, Some(advances), strikes);
                 }
-                Timer::Silence { link, strikes } => self.time_silence(link, strikes),
+                Timer::RollCall => self.call_roll(),
                 Timer::Unused(key) => {
                     if self.state.links.get(key).is_some_and(|l| l.holders == 0 && !l.proven) {
                         self.end_link(key, error!(TimedOut, "it never connected"));

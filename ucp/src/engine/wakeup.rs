@@ -1,15 +1,10 @@
 //! Sleeping: one descriptor for all of a worker's interfaces, sockets, timers and signals.
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use rustix::event::{EventfdFlags, eventfd};
-use rustix::time::{
-    Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec, timerfd_create,
-    timerfd_settime,
-};
-use ucs::sys::{Descriptor, Interest, Poller};
+use ucs::sys::{Alarm, Descriptor, Interest, Poller};
 use ucs::time::Pacer;
 use ucs::{OsContext, Result, Status, error};
 use uct::Interface;
@@ -35,21 +30,17 @@ impl Signal {
 pub(super) struct Wakeup {
     poller: Poller,
     signal: Signal,
-    timer: OwnedFd,
-    /// When `timer` goes off.
-    due: Option<Instant>,
+    timer: Alarm,
 }
 
 impl Wakeup {
     pub(super) fn new(interfaces: &[Interface]) -> Result<Self> {
         let signal =
             Descriptor::open(|| eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK));
-        let timer = timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC);
         let wakeup = Self {
             poller: Poller::new()?,
             signal: Signal(signal.doing("creating a worker's signal")?.into()),
-            timer: timer.doing("creating a worker's timer")?,
-            due: None,
+            timer: Alarm::new()?,
         };
         let own = [wakeup.signal.0.as_fd(), wakeup.timer.as_fd()];
         interfaces
@@ -62,21 +53,6 @@ impl Wakeup {
 
     fn add(&self, fd: BorrowedFd<'_>) -> Result<()> {
         self.poller.watch(fd, 0, Interest::NONE, Interest::READ)
-    }
-
-    /// Setting it also takes back a readiness that nobody has read.
-    fn set_timer(&mut self, due: Option<Instant>) -> Result<()> {
-        if std::mem::replace(&mut self.due, due) == due {
-            return Ok(());
-        }
-        // Zero would turn it off.
-        let left =
-            |due: Instant| due.saturating_duration_since(Instant::now()) + Duration::from_micros(1);
-        let it_value = due.and_then(|due| Timespec::try_from(left(due)).ok()).unwrap_or_default();
-        let time = Itimerspec { it_interval: Timespec::default(), it_value };
-        timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &time)
-            .map(drop)
-            .doing("setting a timer")
     }
 }
 
@@ -124,7 +100,7 @@ impl Engine {
             }
         }
         let due = self.timers.earliest();
-        self.wakeup.as_mut().map_or(Ok(()), |wakeup| wakeup.set_timer(due))?;
+        self.wakeup.iter_mut().for_each(|wakeup| wakeup.timer.set(due));
         Ok(true)
     }
 }

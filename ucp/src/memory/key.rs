@@ -93,6 +93,11 @@ pub(crate) struct Unpacked {
 }
 
 impl Unpacked {
+    /// Whether it is meant to serve for other peers than its owner.
+    pub(crate) fn is_symmetric(&self) -> bool {
+        self.window.1 == super::mapped::SYMMETRIC
+    }
+
     /// Fails unless the key gives `right` to `len` bytes at `address`.
     #[inline]
     pub(crate) fn check(&self, right: Access, address: u64, len: usize) -> Result<(), Status> {

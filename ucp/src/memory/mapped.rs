@@ -12,7 +12,7 @@ use super::{Device, Domain, MapOptions, Pages, Window, WindowKey};
 use crate::{Addressing, AtomicMode, Context, KeyMode};
 
 /// The high word of a key that follows from an adapter's symmetric key.
-const SYMMETRIC: u64 = 1;
+pub(super) const SYMMETRIC: u64 = 1;
 
 /// Its keys die when it is dropped.
 pub(crate) struct Mapped {

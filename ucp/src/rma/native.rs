@@ -66,12 +66,15 @@ impl Engine {
             sent => return sent,
         };
         let owner = self.outlet(key).link.owner.filter(|_| request.endpoint.is_some());
-        if let (Some(owner), Status::Unreachable, Step::Native { rma, .. }) =
-            (owner, status, request.step)
+        if let (
+            Some(owner),
+            Status::Unreachable,
+            Step::Native { rma: rma @ (Rma::Put | Rma::Get), .. },
+        ) = (owner, status, request.step)
         {
             // The system has withdrawn its permission, and the target's worker needs none.
             self.abandon_lane(owner, key);
-            (request.step, request.offset) = (Step::Rma(rma), 0);
+            (request.step, request.offset) = (Step::Software(rma), 0);
             return Ok(Sent::Back(owner));
         }
         request.doom(match status {

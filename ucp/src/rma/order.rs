@@ -32,6 +32,8 @@ pub(crate) struct Order {
     unflushed: u8,
     fenced: u8,
     operations: u64,
+    /// The number of the last one that a side link handed back.
+    last_redone: u64,
     /// The answers that the target's worker owes us.
     pub(crate) asked: usize,
     /// Its operations wait for a flush, or for a compare-swap that may have to be repeated.
@@ -77,6 +79,16 @@ impl Engine {
             (order.unflushed, order.operations) = (order.unflushed | route, order.operations + 1);
         }
         true
+    }
+
+    /// Has the target's worker carry out an operation that a side link of `key` could not. It has
+    /// been admitted once, so it goes where no barrier holds it.
+    pub(crate) fn redo(&mut self, key: Key, request: Active) {
+        if let Some(order) = self.state.links.get_mut(key).map(|link| &mut link.order) {
+            order.operations += 1;
+            (order.unflushed, order.last_redone) = (order.unflushed | SOFTWARE, order.operations);
+        }
+        self.state.queue(key, Line::Reads, request);
     }
 
     fn raise_barrier(&mut self, link: Key, is_fence: bool) {
@@ -216,6 +228,11 @@ impl Engine {
 impl State {
     pub(crate) fn finish_flush(&mut self, key: Key, operations: u64, mut flush: Active) {
         if let Some(link) = self.links.get_mut(key) {
+            if link.order.last_redone > operations {
+                // An operation has left the lane on which this waited for it.
+                flush.step = Step::Flush { messages: false };
+                return self.queue(key, Line::Reads, flush);
+            }
             if link.order.operations == operations {
                 (link.order.unflushed, link.order.fenced) = (0, 0);
             }

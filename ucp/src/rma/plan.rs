@@ -9,7 +9,7 @@ use uct::{Access, Atomic, AtomicOps, Capabilities, IoVec, RegisterParams, Width}
 
 use super::order::{MAIN, SIDE, SOFTWARE};
 use crate::data::Shape;
-use crate::engine::{Active, Engine, Line, Operation, Rma, Sent, Step};
+use crate::engine::{Active, Engine, Link, Operation, Rma, Sent, Step};
 use crate::memory::Unpacked;
 use crate::protocol::Protocol;
 use crate::wireup::Path;
@@ -25,6 +25,10 @@ struct Choice {
 fn offers(lane: &Capabilities, atomic: Atomic) -> bool {
     let offered = if atomic.width == Width::U32 { lane.atomics32 } else { lane.atomics64 };
     offered.contains(atomic.op.into())
+}
+
+fn is_owner(link: &Link, key: &Unpacked) -> bool {
+    link.peer.as_ref().is_some_and(|peer| peer.card.identity.context == key.owner)
 }
 
 #[cold]
@@ -130,12 +134,12 @@ impl Engine {
         wanted: impl Fn(&Path, &Capabilities) -> bool,
     ) -> Option<Choice> {
         let link = self.state.links.get(link)?;
-        let (lanes, is_owner) =
-            (link.lanes.as_deref()?, link.peer.as_ref()?.card.identity.context == key.owner);
+        let (lanes, is_owner) = (link.lanes.as_deref()?, is_owner(link, key));
         lanes.rma.iter().find_map(|&lane| {
             let path = Some(&lanes.all[lane]).filter(|lane| !lane.is_dead)?.path;
-            // A local key leads to its owner's memory, whichever endpoint it is used on.
-            if !(path.is_network || is_owner)
+            // A local key leads to its owner's memory, whichever endpoint it is used on. And an
+            // adapter's may name anything at all in another process, such as a restarted one.
+            if !(is_owner || path.is_network && key.is_symmetric())
                 || !wanted(&path, self.interfaces[path.interface].capabilities())
             {
                 return None;
@@ -202,6 +206,11 @@ impl Engine {
             path.peer_domain == adapter && lane.atomics64.contains(AtomicOps::CSWAP)
         };
         let Some(choice) = self.choose(link, key, wanted) else {
+            if !key.is_symmetric() && self.state.links.get(link).is_some_and(|l| !is_owner(l, key))
+            {
+                // The peer's worker refuses it, as it does any key that is not its own.
+                return Ok(None);
+            }
             return Err(error!(
                 Unsupported,
                 "an adapter makes this mapping's atomics, and no lane reaches it; its owner can \
@@ -251,14 +260,5 @@ impl Engine {
         let pin = || unsafe { domain.pin(memory, params) };
         hold.pins.push(self.state.context.making_room(pin)?);
         Ok(())
-    }
-
-    /// Plans again an operation that a side link of `key` could not carry.
-    pub(crate) fn redo(&mut self, key: Key, request: Active) {
-        match self.state.links.get_mut(key) {
-            Some(link) => link.edit(Line::Rma, |queue| queue.push_front(request)),
-            None => return self.state.work.fail(request, Status::NotConnected),
-        }
-        self.transmit(key);
     }
 }

@@ -102,22 +102,30 @@ impl State {
         Ok(())
     }
 
+    /// Our half of a pair that the peer names, unless we have finished with it. It is made now if
+    /// the user has yet to.
+    fn half_of(&mut self, peer: u128, pair: u64) -> Option<Key> {
+        let was_made =
+            pair & TIED != 0 || self.endpoints.made.get(&peer).is_some_and(|&made| pair < made);
+        let known = self.endpoints.pairs.get(&(peer, pair)).copied();
+        known.or_else(|| (!was_made).then(|| self.endpoints.paired(peer, pair)))
+    }
+
+    /// Tells the peer, after the link's messages, that our half of `pair` has closed.
+    pub(crate) fn say_goodbye(&mut self, link: Key, pair: u64) {
+        let goodbye = self.work.spawn_note(Step::Goodbye, other_half(pair), Sequel::Nothing);
+        self.queue(link, Line::Sends, goodbye);
+    }
+
     pub(crate) fn on_open(&mut self, key: Key, Open { pair }: Open) -> Result<(), Violation> {
         let link = self.link(key)?;
         let peer = link.peer_worker().filter(|_| link.inlet_of.len() < MAX_PAIRS);
         let peer = peer.ok_or(Violation("opens an endpoint out of turn"))?;
-        let was_made =
-            pair & TIED != 0 || self.endpoints.made.get(&peer).is_some_and(|&made| pair < made);
-        let endpoint_key = match self.endpoints.pairs.get(&(peer, pair)) {
-            Some(&known) => Some(known),
-            None if was_made => None,
-            None => Some(self.endpoints.paired(peer, pair)),
-        };
+        let endpoint_key = self.half_of(peer, pair);
         let endpoint = endpoint_key.and_then(|key| self.endpoints.get_mut(key));
         if pair & TIED != 0 && endpoint.as_ref().is_none_or(|endpoint| endpoint.error().is_some()) {
             // Our half has closed before it had a link on which to say so.
-            let goodbye = self.work.spawn_note(Step::Goodbye, other_half(pair), Sequel::Nothing);
-            self.queue(key, Line::Sends, goodbye);
+            self.say_goodbye(key, pair);
         } else if let Some((endpoint_key, endpoint)) = endpoint_key.zip(endpoint) {
             if endpoint.inlet.is_some() {
                 return Err(Violation("opens an endpoint twice"));
@@ -135,7 +143,7 @@ impl State {
         Goodbye { pair }: Goodbye,
     ) -> Result<(), Violation> {
         let peer = self.link(key)?.peer_worker();
-        let endpoint = peer.and_then(|peer| self.endpoints.pairs.get(&(peer, pair))).copied();
+        let endpoint = peer.and_then(|peer| self.half_of(peer, pair));
         let is_ours = |endpoint: &Key| {
             self.endpoints.get(*endpoint).is_some_and(|e| e.inlet.is_none_or(|inlet| inlet == key))
         };

@@ -6,6 +6,7 @@
 
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
 
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketType, sockopt};
@@ -43,6 +44,17 @@ pub(super) fn socket_for(address: SocketAddr) -> Result<Descriptor> {
             .doing("creating a socket")?;
     sockopt::set_socket_keepalive(&socket, true).doing("setting socket options")?;
     Ok(socket)
+}
+
+/// Has a connected socket fail once the other host has answered nothing for `limit`. Its user
+/// may take longer, since the kernel answers the probes.
+fn limit_silence(socket: &Descriptor, limit: Duration) -> Result<()> {
+    let Ok(milliseconds) = i32::try_from(limit.as_millis()) else { return Ok(()) };
+    let pause = Duration::from_secs((limit.as_secs() / 4).clamp(1, 3600));
+    sockopt::set_tcp_keepidle(socket, pause)
+        .and_then(|()| sockopt::set_tcp_keepintvl(socket, pause))
+        .and_then(|()| sockopt::set_tcp_user_timeout(socket, milliseconds.max(1) as u32))
+        .doing("setting socket options")
 }
 
 /// Each side writes little and once, so the socket's buffer takes it whole.
@@ -210,6 +222,7 @@ impl Engine {
             petition.socket.take_if(|_| !self.state.endpoints.pairs.contains_key(&(worker, pair)));
         let socket =
             socket.ok_or_else(|| error!(AlreadyExists, "that client is connected already"))?;
+        limit_silence(&socket, self.state.context.config().listener_timeout)?;
         answer(&socket, self.address.as_bytes())?;
         let handshake =
             Handshake { socket: Some(socket), other: petition.from, stage: Stage::AwaitLink };
@@ -258,6 +271,11 @@ impl Engine {
                 sockopt::socket_error(socket)
                     .and_then(|pending| pending)
                     .doing("reaching the listener")?;
+                if net::getpeername(socket).is_err() {
+                    // Only the timer has called, and it is still connecting.
+                    return Ok(());
+                }
+                limit_silence(socket, self.state.context.config().listener_timeout)?;
                 write(socket, request)?;
                 handshake.stage = Stage::AwaitAnswer(Partial::default());
                 return sockets.poller.watch(socket, key.to_bits(), WRITABLE, Interest::READ);
@@ -272,6 +290,9 @@ impl Engine {
             Stage::AwaitLink => match net::recv(socket, &mut [0], RecvFlags::DONTWAIT) {
                 Ok((1, _)) => None,
                 Err(Errno::AGAIN | Errno::INTR) => return Ok(()),
+                Err(errno @ Errno::TIMEDOUT) => {
+                    return Err(Error::os("awaiting the client", errno));
+                }
                 _ => {
                     return Err(error!(
                         ConnectionReset,

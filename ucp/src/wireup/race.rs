@@ -41,6 +41,10 @@ pub(crate) struct Race {
 }
 
 impl Race {
+    pub(crate) fn links(&self) -> impl Iterator<Item = Key> {
+        self.runners.iter().filter_map(|runner| runner.link)
+    }
+
     fn failure(&self) -> Error {
         Error::new(self.status, format!("the peer is unreachable: {}", self.refusals.join("; ")))
     }
@@ -245,10 +249,7 @@ impl Engine {
     pub(crate) fn leave_way(&mut self, way: Way, failure: Option<&Error>) {
         match way {
             Way::Racing(race) => {
-                race.runners
-                    .iter()
-                    .filter_map(|runner| runner.link)
-                    .for_each(|link| self.release_link(link));
+                race.links().for_each(|link| self.release_link(link));
                 if let (Some(server), None) = (race.server, failure) {
                     report_linked(&server);
                 }

@@ -1,5 +1,6 @@
 //! What we ask of Linux: identities, randomness and readiness.
 
+mod alarm;
 mod descriptor;
 mod fork;
 pub mod lobby;
@@ -9,6 +10,7 @@ mod signals;
 use std::hash::{BuildHasher, RandomState};
 use std::os::unix::fs::MetadataExt;
 
+pub use alarm::Alarm;
 pub use descriptor::Descriptor;
 pub use fork::{ChildHook, Origin, PerProcess, ProcessBound};
 pub use poller::{Interest, Poller, wait_readable};

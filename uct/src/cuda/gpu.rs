@@ -22,6 +22,8 @@ struct Pinned {
 #[derive(Default)]
 struct Pool {
     idle: Vec<Pinned>,
+    /// Those whose last copy could not be waited for, so that the device may still be using them.
+    doubtful: Vec<Pinned>,
     /// Those that exist, idle or not.
     count: u32,
 }
@@ -105,7 +107,8 @@ impl Gpu {
     /// A staging buffer, unless the limit has been reached or there is no memory for one.
     pub(super) fn stage(self: &Arc<Self>) -> Option<Stage> {
         let mut pool = self.pool();
-        let pinned = match pool.idle.pop() {
+        let recovered = |pool: &mut Pool| pool.doubtful.pop_if(|pinned| self.wait(pinned).is_ok());
+        let pinned = match pool.idle.pop().or_else(|| recovered(&mut pool)) {
             Some(pinned) => pinned,
             None if pool.count >= self.config.max_buffers => return None,
             None => {
@@ -116,6 +119,12 @@ impl Gpu {
             }
         };
         Some(Stage { gpu: self.clone(), pinned, is_busy: false })
+    }
+
+    /// Returns once the device has done with a buffer.
+    fn wait(&self, pinned: &Pinned) -> Result<()> {
+        // SAFETY: the stream is ours.
+        self.within(|| unsafe { call!(self.driver, cuStreamSynchronize(pinned.stream)) })
     }
 
     fn pin(&self) -> Result<Pinned> {
@@ -138,7 +147,9 @@ impl Drop for Gpu {
         if self.origin.is_inherited() {
             return;
         }
-        let (driver, idle) = (self.driver, std::mem::take(&mut self.pool().idle));
+        let (driver, Pool { mut idle, doubtful, .. }) =
+            (self.driver, std::mem::take(&mut *self.pool()));
+        idle.extend(doubtful.into_iter().filter(|pinned| self.wait(pinned).is_ok()));
         // SAFETY: all of it is ours, and idle, since each stage holds a reference to us.
         unsafe {
             let _ = self.within(|| {
@@ -193,10 +204,9 @@ impl Stage {
 
     /// The buffer, once its copy has ended.
     pub(super) fn bytes(&mut self) -> Result<&mut [u8]> {
-        let Pinned { memory, stream } = self.pinned;
+        let memory = self.pinned.memory;
         if self.is_busy {
-            // SAFETY: the stream is ours.
-            self.gpu.within(|| unsafe { call!(self.gpu.driver, cuStreamSynchronize(stream)) })?;
+            self.gpu.wait(&self.pinned)?;
             self.is_busy = false;
         }
         // SAFETY: the memory is initialised and ours, and the device has done with it.
@@ -206,9 +216,8 @@ impl Stage {
 
 impl Drop for Stage {
     fn drop(&mut self) {
-        // After a failure nobody knows what the device still does to it, so it is never reused.
-        if self.bytes().is_ok() {
-            self.gpu.pool().idle.push(self.pinned);
-        }
+        let is_idle = self.bytes().is_ok();
+        let mut pool = self.gpu.pool();
+        if is_idle { &mut pool.idle } else { &mut pool.doubtful }.push(self.pinned);
     }
 }

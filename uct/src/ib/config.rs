@@ -36,11 +36,11 @@ ucs::settings! {
         /// to mean for ever.
         "RC_RETRY_COUNT" retries: u32 = "6",
         /// The time between probes of an idle connection. The peer's adapter answers them.
-        "RC_KEEPALIVE_INTERVAL" keepalive: Duration = "5s",
+        "RC_KEEPALIVE_INTERVAL" keepalive: Duration = "500ms",
         /// How long a connect waits for a process that gives no sign of life. One that only makes
         /// no progress does give them.
         "RC_CONNECT_TIMEOUT" connect_timeout: Duration = "30s",
-        /// The longest that closing blocks for completed sends which the peer has no room for.
+        /// The longest that dropping an interface blocks for completed sends which the peer has no room for.
         "RC_LINGER" linger: Duration = "10s",
     }
 }

@@ -20,6 +20,7 @@ use super::buffer::BufferPool;
 use super::inbound::{Inbound, Read};
 use super::outbound::Outbound;
 use super::rma::Requests;
+use super::silence::{Standing, silence_error};
 use super::socket::{Socket, connect_error};
 use super::wire::Kind;
 use crate::Ticket;
@@ -88,6 +89,7 @@ pub(super) struct Connection {
     pub(super) active: bool,
     /// Puts or atomics have been sent since the last flush.
     pub(super) unflushed: bool,
+    pub(super) standing: Standing,
 }
 
 impl Connection {
@@ -116,6 +118,7 @@ impl Connection {
             hot: false,
             active: false,
             unflushed: false,
+            standing: Standing::Clear,
         }
     }
 
@@ -185,6 +188,22 @@ impl Connection {
         self.outbound.abandon(pool);
         self.full = false;
         self.ask_peer_to_end_detour();
+    }
+
+    /// Gives up on the peer. Reading yields what has arrived, and then ends with `error`.
+    #[cold]
+    pub(super) fn sever(&mut self, error: Error, pool: &mut BufferPool) {
+        self.break_off(self.describe(error), pool);
+        self.sockets().for_each(Socket::sever);
+    }
+
+    pub(super) fn sockets(&self) -> impl Iterator<Item = &Socket> {
+        let detour = self.detour.as_ref().map(|detour| match detour {
+            Detour::Reading(socket) | Detour::Writing { socket, .. } | Detour::Draining(socket) => {
+                socket
+            }
+        });
+        detour.into_iter().chain([&self.socket])
     }
 
     /// We read a detour to its end. A peer that never got our hello has no reason to end it.
@@ -257,6 +276,10 @@ impl Connection {
     fn error_of(&self, errno: Errno, connecting: bool) -> Error {
         match self.peer_address {
             Some(peer) if connecting => connect_error(peer, errno),
+            // A router's complaint ends no connection, but is given as the reason for a timeout.
+            _ if matches!(errno, Errno::TIMEDOUT | Errno::HOSTUNREACH | Errno::NETUNREACH) => {
+                self.describe(silence_error())
+            }
             _ => self.describe(Error::os("the connection was lost", errno)),
         }
     }

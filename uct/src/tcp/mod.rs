@@ -7,6 +7,7 @@ mod inbound;
 mod outbound;
 mod poll;
 mod rma;
+mod silence;
 mod socket;
 mod transport;
 pub(crate) mod wire;
@@ -64,7 +65,8 @@ ucs::settings! {
         /// The time between probes: 1 to 32767 whole seconds.
         "TCP_KEEPINTVL" keep_interval: Duration = "2s",
         /// The unanswered probes after which the connection fails: 1 to 127. auto is the system's
-        /// default. The three keepalive settings are rounded into their ranges.
+        /// default. The three keepalive settings are rounded into their ranges. A connection with
+        /// bytes to deliver fails after the same silence as an idle one.
         "TCP_KEEPCNT" keep_count: Auto<u32> = "auto",
         /// How long dropping an interface waits for completed sends to reach peers that are
         /// slow to read. After that, a peer that writes to us may lose them.
@@ -201,11 +203,11 @@ impl MemoryDomain for TcpDomain {
         self.devices.iter().map(describe).collect()
     }
 
-    fn open_interface(&self, device: &Device, _: &InterfaceParams) -> Result<Interface> {
+    fn open_interface(&self, device: &Device, params: &InterfaceParams) -> Result<Interface> {
         let Some(net) = self.devices.iter().find(|net| net.name == device.name) else {
             return Err(error!(NoDevice, "there is no network device {:?}", device.name));
         };
-        let transport = Tcp::new(net.clone(), &self.config, self.windows.clone())?;
+        let transport = Tcp::new(net.clone(), &self.config, params, self.windows.clone())?;
         Ok(Interface::of(device, net.capabilities(), AnyTransport::Tcp(transport)))
     }
 

@@ -13,6 +13,7 @@ use ucs::slab::Key;
 use super::Tcp;
 use super::connection::{Connection, Origin};
 use super::inbound::{Decoded, Read};
+use super::silence::{ALARM, Standing};
 use super::wire::{Fault, Kind};
 use crate::{Endpoint, Event, Ticket};
 
@@ -81,6 +82,9 @@ impl Tcp {
         if let Err(error) = connection.watch(&self.poller, key) {
             connection.break_off(error, &mut self.pool);
         }
+        if connection.standing == Standing::Clear {
+            self.vigil.list(key, &mut connection.standing);
+        }
         let has_news = connection.owed.accepted
             || connection.has_completions()
             || connection.has_become_writable();
@@ -128,6 +132,10 @@ impl Tcp {
 
     pub(super) fn check_sockets(&mut self) {
         for (token, ready) in self.poller.ready() {
+            if token == ALARM {
+                self.look_for_silence(Instant::now());
+                continue;
+            }
             let Some(key) = Key::from_bits(token) else {
                 self.admit(token);
                 continue;
@@ -155,6 +163,9 @@ impl Tcp {
             self.recently_armed = false;
             self.pool.trim(now);
             self.cool(|connection| !std::mem::take(&mut connection.active));
+            if self.vigil.is_due(now) {
+                self.look_for_silence(now);
+            }
         }
     }
 

@@ -22,6 +22,21 @@ use ucs::sys::lobby::SOCKET_FLAGS;
 const KEEPALIVE_SECONDS: RangeInclusive<u64> = 1..=32767;
 const KEEPALIVE_PROBES: RangeInclusive<u32> = 1..=127;
 
+/// `TCP_RTO_MAX_MS`, and the kernel's limits on it. The upper one is its default.
+const LONGEST_PAUSE: libc::c_int = 44;
+const PAUSE_MILLISECONDS: RangeInclusive<u128> = 1000..=120_000;
+
+/// How the bytes that were written to a socket are faring, from best to worst.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Delivery {
+    Done,
+    UnderWay,
+    /// The kernel has transmitted since the peer's host was last heard, so long ago.
+    Unanswered {
+        silence: Duration,
+    },
+}
+
 pub(super) struct Socket {
     fd: Descriptor,
     watched: Interest,
@@ -30,6 +45,8 @@ pub(super) struct Socket {
     /// It is still under the connect timeout.
     connecting: bool,
     shut: Cell<bool>,
+    /// Its pauses between probes of a full window have been limited.
+    hurried: Cell<bool>,
 }
 
 fn open(address: SocketAddr, config: &TcpConfig) -> Result<Descriptor> {
@@ -99,7 +116,8 @@ pub(super) fn bind(
 impl Socket {
     pub(super) fn accepted(fd: Descriptor, peer: Option<SocketAddr>) -> Self {
         let local = peer.is_some_and(|peer| peer.ip().is_loopback());
-        Self { fd, watched: Interest::NONE, local, connecting: false, shut: Cell::new(false) }
+        let (shut, hurried) = Default::default();
+        Self { fd, watched: Interest::NONE, local, connecting: false, shut, hurried }
     }
 
     /// Starts to connect. The outcome shows on the first write that does not find it busy.
@@ -147,6 +165,60 @@ impl Socket {
         self.shut.set(true);
         // Fails only if the connection is already over.
         let _ = net::shutdown(&self.fd, Shutdown::Write);
+        // The kernel drops the bytes of a closed socket once its pauses have reached their limit.
+        if self.hurried.take() {
+            self.limit_pauses(Duration::MAX);
+        }
+    }
+
+    /// Makes reads end after what has arrived.
+    pub(super) fn sever(&self) {
+        // Fails only if the connection is already over.
+        let _ = net::shutdown(&self.fd, Shutdown::Both);
+    }
+
+    /// Before Linux 6.15 it does nothing, and the pauses double until they last two minutes.
+    fn limit_pauses(&self, longest: Duration) {
+        let (least, most) = PAUSE_MILLISECONDS.into_inner();
+        let time = longest.as_millis().clamp(least, most) as libc::c_int;
+        let (fd, value, len) = (self.fd.as_raw_fd(), (&raw const time).cast(), size_of_val(&time));
+        // SAFETY: it reads the `len` bytes of `time`.
+        unsafe { libc::setsockopt(fd, libc::IPPROTO_TCP, LONGEST_PAUSE, value, len as _) };
+    }
+
+    /// The answer to an `ioctl` that counts bytes of the send queue.
+    fn count(&self, request: libc::Ioctl) -> libc::c_int {
+        let mut bytes: libc::c_int = 0;
+        // SAFETY: these requests write one int, or nothing if they fail.
+        unsafe { libc::ioctl(self.fd.as_raw_fd(), request, &mut bytes) };
+        bytes
+    }
+
+    /// Asks the kernel. If the peer's window is full, that is probed at least every `pause`.
+    pub(super) fn delivery(&self, pause: Duration) -> Delivery {
+        let queued = self.count(libc::TIOCOUTQ);
+        if queued == 0 || self.connecting {
+            return Delivery::Done;
+        }
+        // SAFETY: it is all integers, and the kernel writes at most `len` bytes of it.
+        let info = unsafe {
+            let mut info: libc::tcp_info = std::mem::zeroed();
+            let (out, mut len) = ((&raw mut info).cast(), size_of_val(&info) as libc::socklen_t);
+            libc::getsockopt(self.fd.as_raw_fd(), libc::IPPROTO_TCP, libc::TCP_INFO, out, &mut len);
+            info
+        };
+        if info.tcpi_backoff > 0 && !self.shut.get() && !self.hurried.replace(true) {
+            self.limit_pauses(pause);
+        }
+        let silence = info.tcpi_last_ack_recv.min(info.tcpi_last_data_recv);
+        // The end of the stream counts as a byte, but not as data.
+        let has_sent_since = info.tcpi_last_data_sent < silence || queued == 1 && self.shut.get();
+        // One probe may be lost by chance, with minutes until the next.
+        if info.tcpi_probes > 1 || info.tcpi_unacked > 0 && has_sent_since {
+            Delivery::Unanswered { silence: Duration::from_millis(silence.into()) }
+        } else {
+            Delivery::UnderWay
+        }
     }
 
     /// Why the connection has failed, if it has and no call has said so yet.
@@ -166,11 +238,8 @@ impl Socket {
     pub(super) fn has_undelivered(&self) -> bool {
         // On one host, sent is delivered, and the acknowledgement may be held back for 40 ms.
         let request = if self.local { libc::SIOCOUTQNSD as _ } else { libc::TIOCOUTQ };
-        let mut bytes: libc::c_int = 0;
-        // SAFETY: both requests write one int.
-        let failed = unsafe { libc::ioctl(self.fd.as_raw_fd(), request, &mut bytes) } != 0;
         // The end of the stream counts as a byte. After a reset, nothing more will be delivered.
-        !failed && bytes > self.shut.get().into() && net::getpeername(&self.fd).is_ok()
+        self.count(request) > self.shut.get().into() && net::getpeername(&self.fd).is_ok()
     }
 
     /// Writes what the kernel will take now, which may be nothing.

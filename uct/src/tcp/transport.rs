@@ -20,10 +20,13 @@ use super::handshake::{Acquaintance, PartialHello};
 use super::inbound::Read;
 use super::poll::Round;
 use super::rma::{Delivery, Responder};
+use super::silence::Vigil;
 use super::wire::{ADDRESS, Address, AtomicBody, GetBody, Kind, Place};
 use super::{NetDevice, Segments, TcpConfig, socket};
 use crate::memory::WindowTable;
-use crate::{Atomic, Endpoint, Event, IoVec, RemoteKey, Route, Started, Transport};
+use crate::{
+    Atomic, Endpoint, Event, InterfaceParams, IoVec, RemoteKey, Route, Started, Transport,
+};
 use ucs::sys::lobby::Lobby;
 
 pub(crate) struct Tcp {
@@ -49,6 +52,7 @@ pub(crate) struct Tcp {
     pub(super) recently_armed: bool,
     pub(super) service: Every,
     pub(super) sweep: Every,
+    pub(super) vigil: Vigil,
     pub(super) pool: BufferPool,
     pub(super) responder: Responder,
     pub(super) lobby: Lobby<PartialHello>,
@@ -74,6 +78,7 @@ impl Tcp {
     pub(super) fn new(
         device: NetDevice,
         config: &TcpConfig,
+        params: &InterfaceParams,
         windows: Arc<WindowTable>,
     ) -> Result<Self> {
         let (listener, bound) = socket::bind(SocketAddr::new(device.ip, 0), config)?;
@@ -95,6 +100,7 @@ impl Tcp {
             recently_armed: false,
             service: Every::default(),
             sweep: Every::default(),
+            vigil: Vigil::new(listener.as_fd(), &poller, params.wakeup)?,
             pool: BufferPool::default(),
             responder: Responder::new(windows),
             lobby: Lobby::new(listener, &poller)?,

@@ -3,14 +3,13 @@
 use std::net::Ipv4Addr;
 use std::rc::Rc;
 
-use gtest::workers::EXACT;
+use gtest::workers::{EXACT, sleeper};
 use gtest::{assert_same, payload};
 use tokio::task::spawn_local;
 use tokio::time::timeout;
 use ucp::{RecvError, Status};
 
 use super::{Driven, MOMENT, in_tokio};
-use crate::sleep::sleeper;
 use crate::{LONG, status};
 
 fn what_timed_out_takes_no_later_message(settings: &str) {

@@ -9,13 +9,12 @@ use std::sync::mpsc::{Sender, channel};
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::{Duration, Instant};
 
-use gtest::workers::{EXACT, worker};
+use gtest::workers::{EXACT, sleeper, worker};
 use gtest::{DEADLINE, assert_same, payload};
 use ucp::{Address, Status, Worker};
 use ucs::sys::wait_readable;
 
 use super::in_tokio;
-use crate::sleep::sleeper;
 use crate::{LONG, is_slow, status};
 
 struct Ring(Sender<()>);

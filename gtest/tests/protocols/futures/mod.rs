@@ -12,10 +12,9 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use gtest::DEADLINE;
+use gtest::workers::sleeper;
 use tokio::task::{JoinHandle, LocalSet, spawn_local};
 use ucp::{Endpoint, Worker};
-
-use crate::sleep::sleeper;
 
 const MOMENT: Duration = Duration::from_millis(2);
 

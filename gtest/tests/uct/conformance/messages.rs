@@ -291,7 +291,9 @@ pub(super) fn a_round_ends_under_a_flood(settings: &str) {
 }
 
 pub(super) fn an_armed_interface_is_woken_by_a_message(settings: &str) {
-    let Some(mut pair) = with_messages(Pair::open(settings, true)) else { return };
+    // TCP would otherwise wake once, seconds after a write, to see that it was delivered.
+    let settings = format!("{settings} TCP_KEEPIDLE=inf");
+    let Some(mut pair) = with_messages(Pair::open(&settings, true)) else { return };
     let (accepted, endpoint) = (pair.accepted(), pair.endpoint);
     let rounds = u64::from(pair.near.effort(1000));
     let Some(mut far) = pair.take_far() else {

@@ -87,15 +87,13 @@ pub(super) fn two_processes_exchange_messages_and_memory(settings: &str) {
 }
 
 pub(super) fn a_sleeper_notices_a_killed_peer(settings: &str) {
-    let settings =
-        format!("{settings} RC_KEEPALIVE_INTERVAL=100ms RC_TIMEOUT=500ms RC_CONNECT_TIMEOUT=4s");
+    // On one host it takes no probe.
+    let settings = format!("{settings} RC_KEEPALIVE_INTERVAL=inf");
     let (peer, Pair { mut near, endpoint, .. }, _, address) = meet(&settings, &[]);
     drop(peer);
-    let too_late = near.interface.connect(&address).unwrap();
-    near.sleep_until(|near| near.seen.closed.len() == 2);
-    for endpoint in [endpoint, too_late] {
-        assert_eq!(near.seen.failure(endpoint).unwrap().status(), Status::EndpointTimeout);
-    }
+    near.sleep_until(|near| !near.seen.closed.is_empty());
+    assert_eq!(near.seen.failure(endpoint).unwrap().status(), Status::ConnectionReset);
+    assert_eq!(near.interface.connect(&address).unwrap_err().status(), Status::Unreachable);
 }
 
 pub(super) fn passing_the_locking_limit_names_ulimit(settings: &str) {

@@ -45,7 +45,8 @@ impl Shared {
                 };
                 let answer =
                     if self.tokens().contains(&probe.to) { kind::ALIVE } else { kind::GONE };
-                let from = Address { token: probe.to, port: port.address, wireup: 0, beacon: 0 };
+                // Of this, only the token is looked at.
+                let from = Address { token: probe.to, port: port.address, ..probe.from };
                 let answer = DATAGRAM.pack(&probe.reply(answer, from));
                 if let Err(why) = socket.send(&probe.from.port, probe.from.wireup, &answer) {
                     log!(Debug, "cannot answer a probe: {why}");

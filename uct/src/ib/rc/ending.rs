@@ -13,6 +13,12 @@ use super::{Notice, Rc};
 /// How long a close waits for an acknowledgement before it leaves that to later progress calls.
 /// One takes microseconds, unless the peer is dead or out of receive buffers.
 const GRACE: Duration = Duration::from_millis(50);
+/// The same within `SULK` of a wait that was in vain, so that a dead host's many connections do
+/// not each hold up the caller.
+const SHORT_GRACE: Duration = Duration::from_millis(1);
+const SULK: Duration = Duration::from_secs(1);
+/// How long it waits if it cannot leave that to later, and would lose completed sends.
+const LAST_CHANCE: Duration = Duration::from_secs(1);
 /// How long the adapter has to say that a halted queue pair has drained.
 const DRAIN_TIMEOUT: Duration = Duration::from_millis(500);
 
@@ -55,6 +61,7 @@ impl<Q: Queues> Rc<Q> {
         if has_failed {
             // A peer that has stopped answering may have said why.
             self.read_datagrams();
+            self.notice_exits();
         }
         self.drain(key);
         let Some(connection) = self.connections.get_mut(key) else { return };
@@ -69,12 +76,8 @@ impl<Q: Queues> Rc<Q> {
         self.sender.free += connection.ledger.outstanding();
         connection.ledger.held.drain(..).for_each(|held| self.sender.pool.give_back(held.buffer));
         self.sender.has_news = true;
-        self.wireup.say_farewell(
-            if has_failed { kind::ABORT } else { kind::CLOSE },
-            key,
-            connection,
-            0,
-        );
+        let kind = if has_failed { kind::ABORT } else { kind::CLOSE };
+        self.wireup.say_farewell(kind, key, connection, 0);
         if connection.is_visible {
             return self.notices.push_back((key, Notice::Closed));
         }
@@ -98,10 +101,15 @@ impl<Q: Queues> Rc<Q> {
             // A peer that has closed too will acknowledge nothing more.
             self.read_datagrams();
             keys.retain(|&key| self.connections.get(key).is_some_and(&must_wait));
-            if keys.is_empty() || start.elapsed() > limit {
+            keys.iter().for_each(|&key| self.signal_tail(key));
+            if keys.is_empty() {
                 return;
             }
-            keys.iter().for_each(|&key| self.signal_tail(key));
+            if start.elapsed() > limit {
+                self.let_down_at = Some(Instant::now());
+                return;
+            }
+            self.notice_exits();
             if self.is_closing {
                 // Peers may be waiting, as we are, for room for their last messages.
                 while self.pop_notice().is_some() {
@@ -139,12 +147,18 @@ impl<Q: Queues> Rc<Q> {
             return drop(self.connections.remove(key));
         }
         let limit = self.adapter.config.linger;
-        self.await_acknowledgements(&[key], GRACE.min(limit), Connection::has_promises);
+        let is_sulking = self.let_down_at.is_some_and(|time| time.elapsed() < SULK);
+        let grace = if is_sulking { SHORT_GRACE } else { GRACE };
+        self.await_acknowledgements(&[key], grace.min(limit), Connection::has_promises);
         let is_borrowing =
             |c: &Connection<_>| c.has_promises() && c.ledger.awaits(c.ledger.borrowing);
-        self.await_acknowledgements(&[key], limit, is_borrowing);
+        self.await_acknowledgements(&[key], LAST_CHANCE.min(limit), is_borrowing);
         if !self.linger(key) {
-            self.connections.get(key).into_iter().for_each(warn_of_loss);
+            if let Some(connection) = self.connections.get_mut(key).filter(|c| c.has_promises()) {
+                warn_of_loss(connection);
+                // The peer then says how many it has missed.
+                self.wireup.say_farewell(kind::CLOSE, key, connection, connection.promised);
+            }
             self.finish(key);
         }
         // The caller may make no more progress, or exit.
@@ -154,10 +168,7 @@ impl<Q: Queues> Rc<Q> {
 
 fn warn_of_loss<P>(connection: &Connection<P>) {
     if connection.has_promises() {
-        log!(
-            Warn,
-            "closed a connection whose peer did not take its last sends within UCX_RC_LINGER"
-        );
+        log!(Warn, "closed a connection whose peer did not take its last sends: see UCX_RC_LINGER");
     }
 }
 

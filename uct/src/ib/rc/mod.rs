@@ -11,6 +11,7 @@
 mod beacon;
 mod connection;
 mod ending;
+mod exits;
 mod progress;
 pub(super) mod queues;
 mod send;
@@ -21,21 +22,21 @@ mod wire;
 mod wireup;
 
 use std::collections::VecDeque;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::sync::Arc;
+use std::time::Instant;
 
 pub(super) use beacon::Beacon;
 use connection::{Connection, Fetch};
 pub(crate) use queues::Queues;
 use rdma_core_sys::IBV_ACCESS_REMOTE_READ;
 use rustc_hash::FxHashMap;
-use rustix::time::{TimerfdClockId, TimerfdFlags, timerfd_create};
 use send::Sender;
 use ucs::cost::Cost;
 use ucs::slab::{Key, Slab};
-use ucs::sys::{Interest, Poller};
+use ucs::sys::{Alarm, Interest, Poller};
 use ucs::time::Every;
-use ucs::{Error, OsContext, Result};
+use ucs::{Error, Result};
 pub(crate) use verbs::VerbsQueues;
 use wire::MAX_HEADER;
 pub(super) use wire::SEGMENT;
@@ -92,15 +93,17 @@ pub(crate) struct Rc<Q: Queues> {
     broken: Option<Error>,
     is_armed: bool,
     is_closing: bool,
-    timer: OwnedFd,
+    /// When a close last waited in vain.
+    let_down_at: Option<Instant>,
+    processes: exits::Processes,
+    timer: Alarm,
     poller: Poller,
     adapter: Arc<Adapter>,
 }
 
 impl<Q: Queues> Rc<Q> {
     pub(crate) fn new(adapter: &Arc<Adapter>, port: Port, queues: Q) -> Result<Self> {
-        let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
-        let timer = timerfd_create(TimerfdClockId::Monotonic, flags).doing("creating a timer")?;
+        let timer = Alarm::new()?;
         let (wireup, poller) = (Wireup::new(adapter, port)?, Poller::new()?);
         for fd in queues.fds().into_iter().chain([wireup.socket.as_fd(), timer.as_fd()]) {
             poller.watch(fd, 0, Interest::NONE, Interest::READ)?;
@@ -130,6 +133,8 @@ impl<Q: Queues> Rc<Q> {
             broken: None,
             is_armed: false,
             is_closing: false,
+            let_down_at: None,
+            processes: FxHashMap::default(),
             timer,
             poller,
             adapter: adapter.clone(),

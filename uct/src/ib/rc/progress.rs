@@ -3,7 +3,6 @@
 
 use std::time::{Duration, Instant};
 
-use rustix::time::{Itimerspec, TimerfdTimerFlags, Timespec, timerfd_settime};
 use ucs::slab::Key;
 use ucs::{Error, Status, error};
 
@@ -279,6 +278,7 @@ impl<Q: Queues> Rc<Q> {
         self.read_datagrams();
         if self.event_checks.is_due(now, EVENT_PERIOD) || thoroughly {
             self.read_events();
+            self.notice_exits();
         }
         if self.wireup.due.is_some_and(|due| due <= now) {
             self.run_timers(now);
@@ -299,14 +299,7 @@ impl<Q: Queues> Rc<Q> {
         if has_more || !self.notices.is_empty() || !self.sender.ending.is_empty() {
             return Err(Status::Busy);
         }
-        // Zero would turn the timer off.
-        let wait = |due: Instant| {
-            due.saturating_duration_since(Instant::now()).max(Duration::from_nanos(1))
-        };
-        let it_value = self.wireup.due.and_then(|due| Timespec::try_from(wait(due)).ok());
-        let time =
-            Itimerspec { it_interval: Timespec::default(), it_value: it_value.unwrap_or_default() };
-        timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &time).map_err(|_| Status::Io)?;
+        self.timer.set(self.wireup.due);
         (self.is_armed, self.sender.has_news) = (true, true);
         Ok(())
     }

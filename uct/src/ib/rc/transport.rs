@@ -76,8 +76,9 @@ unsafe impl<Q: Queues> Transport for Rc<Q> {
         self.close_connection(endpoint.0);
     }
 
-    #[inline]
     fn check(&mut self, endpoint: Endpoint) -> Result<(), Status> {
+        // A read that was under way can outlast a close that lingers, but not outrun its notice.
+        self.read_datagrams();
         self.connections.get(endpoint.0).ok_or(Status::NotConnected)?.check()
     }
 

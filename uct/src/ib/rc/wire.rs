@@ -1,6 +1,7 @@
 //! What the two ends of a reliable connection tell each other.
 
 use ucs::envelope::Format;
+use ucs::sys::Namespace;
 
 use crate::ib::port::PortAddress;
 
@@ -21,6 +22,9 @@ ucs::record! {
         wireup: u32,
         /// The one on which its process answers probes.
         beacon: u32,
+        /// That process, for peers that can watch it.
+        namespace: Namespace,
+        pid: u32,
     }
 
     /// One end's half of a connection.

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use ucs::slab::Key;
+use ucs::sys::Namespace;
 use ucs::{Result, Status, error, log};
 
 use super::connection::{Backoff, Connection, State};
@@ -61,6 +62,8 @@ impl Wireup {
                 port: port.address,
                 wireup: socket.number(),
                 beacon: beacon.number,
+                namespace: Namespace::pid(),
+                pid: std::process::id(),
             },
             socket,
             port,
@@ -206,6 +209,7 @@ impl<Q: Queues> Rc<Q> {
 
     pub(super) fn request(&mut self, peer: Address) -> Result<Key> {
         let key = self.add_connection(peer)?;
+        self.watch_process(&peer).inspect_err(|_| self.discard(key))?;
         let connection = self.connections.get_mut(key).expect("it was just added");
         connection.is_visible = true;
         let request = self.wireup.about(kind::REQUEST, key, connection);
@@ -248,6 +252,10 @@ impl<Q: Queues> Rc<Q> {
             return Ok(());
         }
         let key = self.add_connection(request.from)?;
+        if self.watch_process(&request.from).is_err() {
+            self.discard(key);
+            return Ok(());
+        }
         self.join(key, request, State::Accepting, kind::ACCEPT)
             .inspect_err(|_| self.discard(key))?;
         self.connections.get_mut(key).expect("it was just joined").is_unannounced = true;
@@ -334,6 +342,7 @@ impl<Q: Queues> Rc<Q> {
     #[cold]
     pub(super) fn run_timers(&mut self, now: Instant) {
         self.wireup.due = None;
+        self.forget_processes();
         let exists =
             |name| Key::from_bits(name).is_some_and(|key| self.connections.get(key).is_some());
         self.wireup.repeat_farewells(now, exists);
