@@ -3,6 +3,7 @@
 pub mod child;
 pub mod fabric;
 pub mod forging;
+pub mod host;
 pub mod interfaces;
 pub mod process;
 pub mod replacing;

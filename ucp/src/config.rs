@@ -144,8 +144,8 @@ ucs::settings! {
         /// The memory that a worker gives to messages that nothing has received yet, beyond the
         /// 128K that each peer may always use. Past it, only their headers are sent.
         "UNEXPECTED_BUDGET" unexpected_budget: Size = "32M",
-        /// The further memory for those headers, at about 256 bytes each, and for unread streams.
-        /// Past it, sends wait at their sender.
+        /// The further memory for those headers, at about 256 bytes each. Past it, sends wait at
+        /// their sender.
         "UNEXPECTED_HEADERS" unexpected_headers: Size = "16M",
         /// How long a graceful close waits while its sends do not advance at all.
         "CLOSE_TIMEOUT" close_timeout: Duration = "10s",

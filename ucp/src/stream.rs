@@ -12,6 +12,7 @@ use crate::engine::{
     Active, Engine, Landing, Operation, Outlet, Queue, Request, Sent, State, Step, TIED, Task,
     Timer, Violation,
 };
+use crate::message::Allowance;
 use crate::wire::Bytes;
 
 /// When our own connection fails, the one that the peer made may still be waiting to be accepted.
@@ -59,8 +60,10 @@ pub(crate) fn send_bytes(outlet: &mut Outlet<'_>, send: &mut Operation) -> Resul
     if send.len == 0 {
         return Ok(Sent::All);
     }
-    if let Err(sent) = outlet.allowance() {
-        return Ok(sent);
+    match outlet.allowance() {
+        Ok(Allowance::Header) if !outlet.link.credit.allows_bytes() => return Ok(Sent::Parked),
+        Err(sent) => return Ok(sent),
+        Ok(_) => {}
     }
     let before = send.offset;
     let sent = outlet.send_part(Bytes { pair: send.remote }, send, send.len)?;
@@ -116,7 +119,7 @@ impl State {
             self.finish_or_keep(key, receive);
         }
         if !bytes.is_empty() {
-            let cost = self.charge(link, bytes.len())?;
+            let cost = self.charge_stream(link, bytes.len())?;
             let chunk = Chunk { bytes: self.work.spares.copy_of(bytes), taken: 0, link, cost };
             self.endpoints.get_mut(key).expect("it was just found").inbox.chunks.push_back(chunk);
         }
@@ -169,7 +172,7 @@ impl State {
             && let Some(Chunk { bytes, link, cost, .. }) = chunks.pop_front()
         {
             self.work.spares.give(bytes);
-            self.refund(link, cost);
+            self.refund_stream(link, cost);
         }
         true
     }

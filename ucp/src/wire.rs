@@ -106,8 +106,9 @@ messages! {
     25 Flushed { sender, status }
     /// Asks for credit. The sender's messages so far have cost `spent`.
     26 Ask { spent }
-    /// Payloads may be sent until they have cost `eager`, and headers until `headers`.
-    27 Grant { eager, headers }
+    /// Payloads may be sent until all has cost `eager`, streams until `bytes`, and headers until
+    /// `headers`.
+    27 Grant { eager, bytes, headers }
     /// Asks for a sign of progress.
     28 Ping { reserved }
     /// That sign.
@@ -115,6 +116,8 @@ messages! {
     /// The header and the whole payload of an active message follow. `word` is an [`AmWord`], with
     /// the pair in the bits above it.
     30 AmBrief { word }
+    /// There is room for more than the last grant allowed, so it is worth asking again.
+    31 Relief { reserved }
 }
 
 /// The longest header that a payload follows.

@@ -1,9 +1,9 @@
 //! The cache with the kernel's userfaultfd.
 
 use std::os::fd::AsRawFd;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::null_mut;
 
+use gtest::host::{deny, in_forked_child};
 use gtest::replacing::{Blind, Replaceable, Way};
 use gtest::until;
 use proptest::prelude::*;
@@ -113,23 +113,6 @@ fn threads_that_reuse_each_others_addresses_never_see_old_pages() {
     assert!(rig.cache.counters().invalidations > 0);
 }
 
-fn in_forked_child(test: impl FnOnce()) {
-    // SAFETY: the child runs `test`, which shares no lock with other tests, and exits.
-    let child = unsafe { libc::fork() };
-    assert!(child >= 0);
-    if child == 0 {
-        // SAFETY: neither call has conditions. The alarm ends a child that hangs.
-        unsafe {
-            libc::alarm(gtest::DEADLINE.as_secs() as u32);
-            libc::_exit(catch_unwind(AssertUnwindSafe(test)).is_err().into());
-        }
-    }
-    let mut status = -1;
-    // SAFETY: it writes to `status` alone.
-    assert_eq!(unsafe { libc::waitpid(child, &mut status, 0) }, child);
-    assert_eq!(status, 0, "the child failed");
-}
-
 #[test]
 fn a_forked_child_neither_uses_nor_deregisters_its_parents_regions() {
     let (mut rig, mut buffer) = (Some(Rig::new("")), Replaceable::new(Way::Unmap, page(), 1));
@@ -150,27 +133,10 @@ fn a_forked_child_neither_uses_nor_deregisters_its_parents_regions() {
     assert_eq!(rig.read(buffer.memory())[0], 3);
 }
 
-/// Does to this process what a container's default profile does.
-fn deny_userfaultfd() {
-    use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W};
-    let step = |code: u32, jf, k| libc::sock_filter { code: code as u16, jt: 0, jf, k };
-    let mut filter = [
-        step(BPF_LD | BPF_W | BPF_ABS, 0, 0),
-        step(BPF_JMP | BPF_JEQ | BPF_K, 1, libc::SYS_userfaultfd as u32),
-        step(BPF_RET | BPF_K, 0, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32),
-        step(BPF_RET | BPF_K, 0, libc::SECCOMP_RET_ALLOW),
-    ];
-    let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_mut_ptr() };
-    rustix::thread::set_no_new_privs(true).unwrap();
-    let mode = libc::c_ulong::from(libc::SECCOMP_MODE_FILTER);
-    // SAFETY: the kernel only reads the program.
-    assert_eq!(unsafe { libc::prctl(libc::PR_SET_SECCOMP, mode, &raw const program) }, 0);
-}
-
 #[test]
 fn without_userfaultfd_each_use_registers() {
     in_forked_child(|| {
-        deny_userfaultfd();
+        deny(libc::SYS_userfaultfd, libc::EPERM);
         let why = UnmapMonitor::of_process().err().unwrap().to_string();
         assert!(why.contains("userfaultfd") && why.contains("not permitted"), "{why}");
         let (rig, mut buffer) = (Rig::new(""), Replaceable::new(Way::Unmap, page(), 1));

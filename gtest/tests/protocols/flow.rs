@@ -37,8 +37,7 @@ fn a_flood_waits_at_its_sender_and_then_arrives_in_order(settings: &str) {
         assert_same(&bytes, &payload(tag, 48));
     }
     sends.into_iter().for_each(|send| pair.sent(send).0.unwrap());
-    // Payloads go eagerly again, after one message at most has asked.
-    let _asks = pair.endpoint.tag_send(0, "");
+    // Payloads go eagerly again.
     settle(&pair, || 0);
     pair.sent(pair.endpoint.tag_send(1, "")).0.unwrap();
 }
@@ -79,7 +78,50 @@ fn the_budget_covers_streams_and_kept_active_messages(settings: &str) {
     });
 }
 
+fn a_stream_with_a_receive_passes_a_full_budget(settings: &str) {
+    let pair = Pair::new(&format!("{settings} {SMALL_BUDGET} RNDV_THRESH=inf"));
+    let _sends: Vec<_> = (0..100).map(|tag| pair.endpoint.tag_send(tag, vec![0; 8000])).collect();
+    pair.arrived(99);
+    let (back, bytes) = (pair.back(), payload(1, 1 << 20));
+    let _send = pair.endpoint.stream_send(bytes.clone());
+    assert_same(&pair.read(back.stream_recv_exact(vec![0; 1 << 20])).1, &bytes);
+}
+
+fn a_flush_and_a_close_wait_for_a_stream_that_messages_have_passed(settings: &str) {
+    let pair = Pair::new(&format!("{settings} {SMALL_BUDGET}"));
+    let (back, bytes) = (pair.back(), payload(1, 1 << 20));
+    bytes.chunks(8192).for_each(|part| drop(pair.endpoint.stream_send(part.to_vec())));
+    let (flush, _later) = (pair.endpoint.flush(), pair.endpoint.tag_send(1, "later"));
+    pair.received(pair.receiver().tag_recv(1, EXACT, [0; 5])).0.unwrap();
+    assert!(!flush.is_complete());
+    let close = pair.endpoint.clone().close();
+    assert_same(&pair.read(back.stream_recv_exact(vec![0; 1 << 20])).1, &bytes);
+    assert_eq!((pair.done(flush), pair.done(close)), (Ok(()), Ok(())));
+}
+
+#[test]
+fn credit_that_idle_peers_hold_leaves_half_the_budget() {
+    const LEN: usize = 8000;
+    let pair = Pair::new("TLS=sm UNEXPECTED_BUDGET=8M UNEXPECTED_HEADERS=1M RNDV_THRESH=inf");
+    let ask_and_fall_idle = |_| {
+        let endpoint = pair.sender.connect(pair.receiver().address()).unwrap();
+        for _ in 0..10 {
+            let receive = pair.receiver().tag_recv(0, EXACT, vec![0; LEN]);
+            pair.sent(endpoint.tag_send(0, vec![0; LEN])).0.unwrap();
+            pair.received(receive).0.unwrap();
+        }
+        endpoint
+    };
+    let _idle: Vec<_> = (0..100).map(ask_and_fall_idle).collect();
+    for _ in 0..(3 << 20) / LEN {
+        pair.sent(pair.endpoint.tag_send(1, vec![0; LEN])).0.unwrap();
+    }
+}
+
+between_workers!(""[a_flush_and_a_close_wait_for_a_stream_that_messages_have_passed]);
+
 on_every_transport!("" [
+    a_stream_with_a_receive_passes_a_full_budget,
     a_flood_waits_at_its_sender_and_then_arrives_in_order,
     past_the_budget_only_headers_travel_so_a_later_message_gets_through,
     the_budget_covers_streams_and_kept_active_messages,

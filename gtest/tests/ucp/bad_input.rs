@@ -33,7 +33,12 @@ struct Rogue {
 
 impl Rogue {
     fn new() -> Self {
-        let (victim, mut side) = (worker("TLS=all"), Side::open("TLS=tcp", false));
+        Self::with("")
+    }
+
+    fn with(settings: &str) -> Self {
+        let victim = worker(&format!("TLS=all {settings}"));
+        let mut side = Side::open(&format!("TLS=tcp {settings}"), false);
         let mut entries = &ADDRESS_FORMAT.open(victim.address().as_bytes()).unwrap()[IDENTITY..];
         let next = || {
             let (transport, _device) = (take_string(&mut entries)?, take_string(&mut entries)?);
@@ -107,6 +112,36 @@ fn a_malformed_message_fails_its_link_with_the_cause() {
             error.to_string().contains("malformed message") && error.to_string().contains(words),
             "{error}"
         );
+        rogue.assert_victim_works();
+    }
+}
+
+#[test]
+fn a_peer_that_reads_no_answers_cannot_have_them_pile_up() {
+    let announce = raw(Announce { tag: 5, sender: 1, len: 1 }, &[]);
+    let cases = [
+        (vec![announce.clone(), raw(Cancel { tag: 5, sender: 1 }, &[])], "beyond its credit"),
+        (vec![raw(Announce { tag: 6, sender: 1, len: 1 }, &[])], "beyond its credit"),
+        (vec![raw(AmAnnounce { word: 0, pair: 0, sender: 1, len: 1 }, &[])], "beyond its credit"),
+        (vec![raw(Open { pair: 1 << 63 }, &[])], "too many answers"),
+    ];
+    for (messages, words) in cases {
+        let mut rogue = Rogue::with("TCP_SNDBUF=8k TCP_RCVBUF=8k TCP_LINGER=0");
+        rogue.victim.set_am_handler(0, drop);
+        let receive = rogue.victim.tag_recv(1, EXACT, Vec::with_capacity(100));
+        let address = rogue.victim.address().clone();
+        rogue.send(&raw(Hello { interface: 0, rail: 0, left: 0 }, address.as_bytes()));
+        rogue.send(&raw(Announce { tag: 1, sender: 77, len: 100 }, &[]));
+        rogue.answer();
+        until("the link to fail", || {
+            messages.iter().for_each(|message| rogue.send(message));
+            let _ = rogue.side.interface.flush(rogue.endpoint);
+            rogue.victim.progress();
+            while rogue.victim.tag_claim(6, EXACT).is_some() {}
+            receive.is_complete()
+        });
+        let error = receive.wait().0.unwrap_err().to_string();
+        assert!(error.contains(words), "{error}");
         rogue.assert_victim_works();
     }
 }

@@ -14,8 +14,7 @@ use ucs::{error, log};
 use uct::{Inlet, Started};
 
 use crate::TagInfo;
-use crate::data::Datatype;
-use crate::engine::{Active, Engine, Kind, Notice, Sequel, State, Step, Topic, Urge, Violation};
+use crate::engine::{Active, Engine, Kind, Notice, State, Step, Topic, Urge, Violation};
 use crate::message::{Arrival, Pending, Target};
 use crate::wire::{Am, AmAnnounce, AmBrief, AmWord, Eager, EagerMore, Frame, Header, Offer};
 
@@ -275,6 +274,21 @@ impl Engine {
     /// Takes the oldest message for `id` that has found no handler.
     pub(crate) fn am_claim(&mut self, id: u16) -> Option<Incoming> {
         let key = self.state.handlers.unhandled.get_mut(&id)?.pop_front()?;
+        self.am_unshelve(key)
+    }
+
+    /// Puts a message that a front keeps back into its arrival, where it takes no more memory than
+    /// the budget has counted.
+    #[cfg(feature = "capi")]
+    pub(crate) fn am_shelve(&mut self, message: Incoming) -> Key {
+        if let Some(arrival) = self.state.arrivals.get_mut(message.arrival) {
+            arrival.am = Some((message.header, message.pair));
+            message.payload.into_iter().for_each(|payload| arrival.bytes = payload);
+        }
+        message.arrival
+    }
+
+    pub(crate) fn am_unshelve(&mut self, key: Key) -> Option<Incoming> {
         Incoming::take(key, self.state.arrivals.get_mut(key)?)
     }
 
@@ -293,8 +307,8 @@ impl Engine {
     #[inline]
     pub(crate) fn am_release(&mut self, message: Incoming) {
         let Some(payload) = message.payload else {
-            let nowhere = self.state.work.spawn(Step::Receive, Datatype::EMPTY, Sequel::Nothing);
-            return self.am_receive(message, nowhere);
+            self.state.work.spares.give(message.header);
+            return self.discard(message.arrival);
         };
         self.state.remove_arrival(message.arrival);
         self.state.work.spares.give(payload);

@@ -143,10 +143,6 @@ impl Message {
 
     /// Receives it. If the request is dropped, the message is lost.
     pub fn recv<B: RecvBuffer>(mut self, buffer: B) -> RecvRequest<B> {
-        self.start(buffer)
-    }
-
-    fn start<B: RecvBuffer>(&mut self, buffer: B) -> RecvRequest<B> {
         let (handle, receive) = Handle::receiving(&self.worker, self.info.tag, buffer);
         let arrival = self.arrival.take().expect("a message is received once");
         self.worker.with_engine(|engine| engine.deliver(arrival, receive));
@@ -156,8 +152,8 @@ impl Message {
 
 impl Drop for Message {
     fn drop(&mut self) {
-        if self.arrival.is_some() {
-            drop(self.start([0; 0]));
+        if let Some(arrival) = self.arrival.take() {
+            self.worker.with_engine(|engine| engine.discard(arrival));
         }
     }
 }

@@ -38,7 +38,8 @@ pub(super) struct Inbound {
     handlers: Vec<Option<Handler>>,
     /// The one whose handler is running.
     current: Option<Held>,
-    kept: FxHashMap<*mut u8, Held>,
+    /// Their arrivals, in which each has its backing in place of its header.
+    kept: FxHashMap<*mut u8, Key>,
     alignment: usize,
 }
 
@@ -53,15 +54,24 @@ impl Inbound {
         let (handlers, kept) = Default::default();
         Ok(Self { handlers, current: None, kept, alignment: alignment.max(1) })
     }
-
-    fn take(&mut self, data: *mut u8) -> Result<Held> {
-        let held =
-            self.current.take_if(|held| held.data == data).or_else(|| self.kept.remove(&data));
-        held.ok_or_else(|| error!(InvalidParam, "{data:p} is not the data of a message in hand"))
-    }
 }
 
 impl Entered<'_> {
+    fn keep(&mut self, Held { data, mut message, backing }: Held) {
+        message.header = backing;
+        let arrival = self.engine.am_shelve(message);
+        self.inbound.kept.insert(data, arrival);
+    }
+
+    fn take_held(&mut self, data: *mut u8) -> Result<Held> {
+        let held = self.inbound.current.take_if(|held| held.data == data).or_else(|| {
+            let arrival = self.inbound.kept.remove(&data)?;
+            let mut message = self.engine.am_unshelve(arrival)?;
+            Some(Held { data, backing: std::mem::take(&mut message.header), message })
+        });
+        held.ok_or_else(|| error!(InvalidParam, "{data:p} is not the data of a message in hand"))
+    }
+
     /// Gives a message an aligned address of its own, where its payload is if that has come.
     #[inline(always)]
     fn hold(&mut self, mut message: Incoming) -> Held {
@@ -167,7 +177,7 @@ impl Entered<'_> {
         let status = self.show(origin, attribute, header.as_ptr(), IoVec { base: data, len });
         self.engine.state.work.spares.give(header);
         match self.inbound.current.take() {
-            Some(held) if status == UCS_INPROGRESS => drop(self.inbound.kept.insert(data, held)),
+            Some(held) if status == UCS_INPROGRESS => self.keep(held),
             Some(held) => self.release(held),
             None => {}
         }
@@ -328,13 +338,13 @@ extern "C" fn ucp_am_recv_data_nbx(
     param: Param,
 ) -> StatusPtr {
     let mut entered = worker.enter();
-    let held = match entered.inbound.take(data) {
+    let held = match entered.take_held(data) {
         Ok(held) => held,
         Err(error) => return StatusPtr::refuse(error),
     };
     let is_here = held.message.payload.is_some();
     if !is_here && param.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) {
-        entered.inbound.kept.insert(data, held);
+        entered.keep(held);
         return Status::NoResource.into();
     }
     let buffer = match worker.context.buffer(param, (buffer, count), Direction::In) {
@@ -357,5 +367,9 @@ extern "C" fn ucp_am_recv_data_nbx(
 #[unsafe(no_mangle)]
 extern "C" fn ucp_am_data_release(worker: &Worker, data: *mut u8) {
     let mut worker = worker.enter();
-    status_of("ucp_am_data_release", || worker.inbound.take(data).map(|held| worker.release(held)));
+    if !worker.0.context.core.is_inherited() {
+        status_of("ucp_am_data_release", || {
+            worker.take_held(data).map(|held| worker.release(held))
+        });
+    }
 }

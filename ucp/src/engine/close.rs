@@ -164,14 +164,14 @@ impl Engine {
             link.refresh();
             if !is_reply {
                 link.holders -= 1;
-                state.say_goodbye(link_key, pair);
+                state.say_goodbye(link_key, pair, Sequel::Nothing);
             }
         }
         if let Way::Racing(race) = &way
             && pair & TIED == 0
         {
             // Whichever path connects tells the peer, whose half would wait for our stream.
-            race.links().for_each(|link| state.say_goodbye(link, pair));
+            race.links().for_each(|link| state.say_goodbye(link, pair, Sequel::Nothing));
         }
         self.leave_way(way, Some(&error));
         self.end_stream_soon(key);

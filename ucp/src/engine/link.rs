@@ -32,9 +32,12 @@ pub(crate) enum Line {
     Rma,
     /// Reads of announced messages.
     Reads,
+    /// Streams for which the peer has no room, so that messages can pass them, and what must not.
+    Parked,
 }
 
-const LINES: [Line; 5] = [Line::Replies, Line::Sends, Line::Streams, Line::Rma, Line::Reads];
+const LINES: [Line; 6] =
+    [Line::Replies, Line::Sends, Line::Streams, Line::Rma, Line::Reads, Line::Parked];
 
 impl Line {
     #[inline(always)]

@@ -197,7 +197,7 @@ impl Engine {
                 Task::Connect(endpoint) => self.advance_connect(endpoint, false),
                 Task::Hangup(endpoint, error) => self.hang_up(endpoint, error),
                 Task::Wake(topic) => self.state.notices.push_back(Notice::Wake(topic)),
-                Task::Regrant => self.state.regrant(),
+                Task::Regrant => self.regrant(),
             }
         }
     }

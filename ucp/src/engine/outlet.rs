@@ -21,6 +21,8 @@ pub(crate) enum Sent {
     Pieces { count: usize, is_served: bool },
     /// It and its queue wait for an event.
     Stalled,
+    /// It waits for credit where it holds up no message.
+    Parked,
     /// It goes on in the same queue of this side link.
     Aside(Key),
     /// It goes back to this link, which had passed it aside.

@@ -205,6 +205,7 @@ impl State {
             Frame::Flushed(header) => self.on_flushed(link, header),
             Frame::Ask(header) => self.on_ask(link, header),
             Frame::Grant(header) => self.on_grant(link, header),
+            Frame::Relief(_) => self.on_relief(link),
             Frame::Hello(header) => self.on_hello(link, header, payload),
             Frame::Open(header) => self.on_open(link, header),
             Frame::Goodbye(header) => self.on_goodbye(link, header),

@@ -99,3 +99,10 @@ pub(crate) enum Step {
     /// The peer's flush `remote` is to be answered.
     Flushed(Option<Status>),
 }
+
+impl Step {
+    /// Whether it must not pass the bytes of a stream.
+    pub(crate) fn follows_streams(self) -> bool {
+        matches!(self, Self::SendBytes { .. } | Self::FlushTransport | Self::Goodbye)
+    }
+}

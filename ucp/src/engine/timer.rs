@@ -23,6 +23,8 @@ pub(crate) enum Timer {
     Stripes(Key, Error),
     /// No more bytes can be on their way to this failed endpoint.
     StreamEnd(Key),
+    /// The receiving of a flood may have stopped, while its senders wait for room.
+    Brisk,
 }
 
 #[derive(Default)]
@@ -69,6 +71,7 @@ impl Engine {
                         self.end_link(link, error);
                     }
                 }
+                Timer::Brisk => self.time_brisk(),
                 Timer::StreamEnd(endpoint) => self.state.end_stream_now(endpoint),
             }
         }

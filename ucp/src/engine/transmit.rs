@@ -53,11 +53,18 @@ impl Engine {
             } else {
                 break;
             };
+            if link.has_queued(Line::Parked)
+                && line == Line::Sends
+                && request.step.follows_streams()
+            {
+                link.push(Line::Parked, request);
+                continue;
+            }
             let before = request.offset;
             let stepped = self.step(key, &mut request);
             let refusal = stepped.as_ref().err().copied();
             let sent = stepped.unwrap_or(Sent::Stalled);
-            if !matches!(sent, Sent::Stalled) {
+            if !matches!(sent, Sent::Stalled | Sent::Parked) {
                 let moved = request.offset.saturating_sub(before);
                 *budget = budget.saturating_sub(moved.max(FRAME_WEIGHT));
             }
@@ -75,6 +82,8 @@ impl Engine {
         outlet.link.controls.pop_front();
         if matches!(frame, Frame::Fetched(_) | Frame::Grant(_) | Frame::Pong(_)) {
             outlet.link.serving -= 1;
+        } else if matches!(frame, Frame::Ack(_) | Frame::Refused(_)) {
+            self.state.on_answered(key);
         }
         Ok(())
     }
@@ -161,12 +170,17 @@ impl State {
     #[inline]
     fn place(&mut self, key: Key, line: Line, request: Active, sent: Sent) {
         let link = self.links.get_mut(key).expect("the link is transmitting");
-        link.advances += u64::from(!matches!(sent, Sent::Stalled) && line != Line::Replies);
+        link.advances +=
+            u64::from(!matches!(sent, Sent::Stalled | Sent::Parked) && line != Line::Replies);
         let (count, is_served) = match sent {
             Sent::Part => return link.edit(line, |queue| queue.push_front(request)),
             Sent::Stalled => {
                 link.stall(line);
                 return link.edit(line, |queue| queue.push_front(request));
+            }
+            Sent::Parked => {
+                link.stall(Line::Parked);
+                return link.edit(Line::Parked, |queue| queue.push_front(request));
             }
             Sent::All if request.ticket > link.completed => return link.in_flight.push(request),
             // A flush does not finish before what it covers.

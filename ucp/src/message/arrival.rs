@@ -4,7 +4,9 @@ use ucs::slab::Key;
 use ucs::{Error, Status};
 
 use crate::TagInfo;
-use crate::engine::{Active, Engine, Line, Link, State, Step, Task, Violation};
+use crate::data::Datatype;
+use crate::engine::{Active, Engine, Line, Link, Sequel, State, Step, Task, Violation};
+use crate::wire::{Ack, Frame};
 
 /// What remains to be done for an arrival, besides copying its bytes.
 pub(crate) enum Pending {
@@ -124,6 +126,20 @@ impl State {
 }
 
 impl Engine {
+    /// Drops an arrival that is out of matching. If its sender waits, the send completes.
+    pub(crate) fn discard(&mut self, key: Key) {
+        let state = &mut self.state;
+        if let Some(Arrival { pending: Pending::Parts { .. }, .. }) = state.arrivals.get(key) {
+            let nowhere = state.work.spawn(Step::Receive, Datatype::EMPTY, Sequel::Nothing);
+            return self.deliver(key, nowhere);
+        }
+        let Some(Arrival { bytes, pending, link, .. }) = state.remove_arrival(key) else { return };
+        state.work.spares.give(bytes);
+        if let Some(sender) = pending.sender() {
+            state.answer_discarded(link, Frame::Ack(Ack { sender }));
+        }
+    }
+
     /// Gives an arrival to the receive that matched it.
     #[inline(never)]
     pub(crate) fn deliver(&mut self, key: Key, mut receive: Active) {

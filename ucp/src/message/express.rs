@@ -1,13 +1,14 @@
 //! Sending the shortest messages from an endpoint's handle, with no look at the engine.
 #![allow(unsafe_code)]
 
-use std::cell::{Cell, UnsafeCell};
+use std::cell::{Cell, OnceCell, UnsafeCell};
 use std::rc::Rc;
 
 use ucs::slab::Key;
+use ucs::sys::ChildHook;
 use uct::{Outbox, Posted};
 
-use super::flow::cost_of;
+use super::credit::cost_of;
 use crate::engine::Engine;
 
 /// The part of a link that the handles of its endpoints share.
@@ -19,6 +20,8 @@ pub(crate) struct Express {
     pub(super) eager_messages: Cell<u64>,
     /// Up to this cost they may go by the outbox. Zero while they could overtake.
     open_until: Cell<u64>,
+    /// Takes the outbox from a child of `fork`, since it leads to the parent's ring.
+    fork_hook: OnceCell<ChildHook>,
     outbox: UnsafeCell<Option<Outbox>>,
 }
 
@@ -64,12 +67,26 @@ impl Express {
 
     /// Gives it an outbox, unless it has one.
     #[inline]
-    pub(crate) fn equip(&self, find: impl FnOnce() -> Option<Outbox>) {
+    pub(crate) fn equip(self: &Rc<Self>, find: impl FnOnce() -> Option<Outbox>) {
         // SAFETY: as in `post`. `find` is a call on the interface.
         let outbox = unsafe { &mut *self.outbox.get() };
         if outbox.is_none() {
             *outbox = find();
+            if outbox.is_some() {
+                self.keep_from_children();
+            }
         }
+    }
+
+    #[cold]
+    fn keep_from_children(self: &Rc<Self>) {
+        let place = self.outbox.get().expose_provenance();
+        // SAFETY: the place is on the heap and outlasts the hook, and in a child nothing runs
+        // meanwhile. What it held is leaked.
+        let empty = move || unsafe {
+            std::ptr::with_exposed_provenance_mut::<Option<Outbox>>(place).write(None);
+        };
+        self.fork_hook.get_or_init(|| ChildHook::new(empty));
     }
 }
 

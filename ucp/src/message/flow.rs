@@ -2,24 +2,23 @@
 //!
 //! A sender adds up what its messages would cost if they were all kept, and may go on until that
 //! sum reaches a limit. Half way there it asks for more. The receiver counts only what it really
-//! keeps, so a message that finds its receive costs it nothing. It grants two limits: past the
-//! first only headers are sent, and past the second nothing.
+//! keeps, so a message that finds its receive costs it nothing. It grants three limits: past the
+//! first, messages send only their headers, past the second streams wait, and past the third all.
 
-use std::rc::Rc;
+use std::time::Duration;
 
 use ucs::config::Value;
 use ucs::log;
 use ucs::slab::Key;
 
-use super::Express;
 use crate::Config;
-use crate::engine::{State, Task, Violation};
-use crate::wire::{Ask, Frame, Grant};
+use crate::engine::{Engine, State, Task, Timer, Violation};
+use crate::wire::{Ask, Frame, Grant, Relief};
 
 /// What keeping a message takes, beside its bytes.
-const OVERHEAD: usize = 256;
+pub(super) const OVERHEAD: usize = 256;
 /// What each peer may always have kept here, and what it starts with.
-const MINIMUM: usize = 128 << 10;
+pub(super) const MINIMUM: usize = 128 << 10;
 /// The most that one grant gives for payloads, and for headers alone.
 const MAX_WINDOW: usize = 4 << 20;
 const MAX_HEADER_WINDOW: usize = 256 << 10;
@@ -27,112 +26,38 @@ const MAX_HEADER_WINDOW: usize = 256 << 10;
 const SHARE: usize = 8;
 /// Less is not worth a round trip.
 const MIN_WINDOW: usize = 16 << 10;
+/// A peer of whose messages so many are received in each period waits for room for payloads.
+/// Headers would keep the budget full, and so make the rest of its flood a rendezvous each.
+const BRISK: usize = 64;
+const BRISK_PERIOD: Duration = Duration::from_millis(20);
 
 /// The longest eager message, header included, by which a peer can overdraw its credit.
 pub(super) const MAX_EAGER: usize = 256 << 20;
 
-/// What a sender may do next.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Allowance {
-    Payload,
-    Header,
-    /// Send this first.
-    Ask(Ask),
-    Wait,
+/// The best that a grant allows.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+enum Room {
+    Nothing,
+    Headers,
+    Streams,
+    #[default]
+    Payloads,
 }
 
-/// The sender's side. All but the flags are sums since the link began, most of them of costs.
-pub(crate) struct Credit {
-    /// It has what has been spent.
-    pub(crate) express: Rc<Express>,
-    /// Up to here, sending needs no thought.
-    plenty: u64,
-    eager: u64,
-    headers: u64,
-    ask_from: u64,
-    /// The part of `spent` that was not for eager messages.
-    spent_otherwise: u64,
-    /// What had been spent at the ask that is still unanswered.
-    asked_at: Option<u64>,
-    /// The last grant gave nothing for payloads.
-    is_tight: bool,
+/// What a peer may send beyond what it has. Each includes the one before.
+struct Windows {
+    eager: usize,
+    bytes: usize,
+    headers: usize,
 }
 
-impl Default for Credit {
-    fn default() -> Self {
-        let (eager, half) = (MINIMUM as u64, MINIMUM as u64 / 2);
-        let (asked_at, is_tight) = (None, false);
-        Self {
-            express: Rc::default(),
-            spent_otherwise: 0,
-            plenty: half,
-            eager,
-            headers: eager,
-            ask_from: half,
-            asked_at,
-            is_tight,
-        }
-    }
-}
-
-impl Drop for Credit {
-    fn drop(&mut self) {
-        self.express.close();
-    }
-}
-
-#[inline(always)]
-pub(super) fn cost_of(len: usize) -> u64 {
-    (OVERHEAD + len) as u64
-}
-
-impl Credit {
-    #[inline(always)]
-    fn spent(&self) -> u64 {
-        self.express.spent.get()
-    }
-
-    #[inline(always)]
-    pub(crate) fn is_plenty(&self) -> bool {
-        self.spent() < self.plenty
-    }
-
-    /// Counts an eager message that carries `len` bytes.
-    #[inline(always)]
-    pub(crate) fn spend(&mut self, len: usize) {
-        self.express.count(len);
-    }
-
-    /// Counts an announcement, or a part of a stream.
-    #[inline]
-    pub(crate) fn spend_otherwise(&mut self, len: usize) {
-        self.express.spent.set(self.spent() + cost_of(len));
-        self.spent_otherwise += cost_of(len);
-    }
-
-    /// The eager messages so far, and their bytes.
-    pub(crate) fn eager_totals(&self) -> (u64, u64) {
-        let messages = self.express.eager_messages.get();
-        (messages, self.spent() - self.spent_otherwise - messages * cost_of(0))
-    }
-
-    /// Says whether short messages may skip the queues, for as long as there is plenty.
-    #[inline]
-    pub(crate) fn set_open(&self, is_open: bool) {
-        self.express.open_until(if is_open { self.plenty } else { 0 });
-    }
-
-    #[inline]
-    pub(crate) fn allowance(&mut self) -> Allowance {
-        if self.asked_at.is_none() && self.spent() >= self.ask_from {
-            (self.asked_at, self.plenty) = (Some(self.spent()), self.eager);
-            Allowance::Ask(Ask { spent: self.spent() })
-        } else if self.spent() < self.eager {
-            Allowance::Payload
-        } else if self.is_tight && self.spent() < self.headers {
-            Allowance::Header
-        } else {
-            Allowance::Wait
+impl Windows {
+    fn room(&self) -> Room {
+        match self {
+            Self { eager: 1.., .. } => Room::Payloads,
+            Self { bytes: 1.., .. } => Room::Streams,
+            Self { headers: 1.., .. } => Room::Headers,
+            _ => Room::Nothing,
         }
     }
 }
@@ -141,12 +66,22 @@ impl Credit {
 #[derive(Default)]
 pub(crate) struct Account {
     held: usize,
+    /// The part of that which is unread streams.
+    held_streams: usize,
+    /// The answers to discarded messages that have yet to leave. Each is held in its message's
+    /// place, or a peer that did not read could have any number queued.
+    answers: usize,
     /// The part of its last grant that counts against the worker's budget.
     promised: usize,
     /// A peer that keeps to its grants never begins a message with more than this held.
     allowed: usize,
+    /// How many of its messages have been received lately.
+    taken: usize,
     /// What it had spent at the ask that we have not answered.
-    starved_at: Option<u64>,
+    asked_at: Option<u64>,
+    /// What it last heard that there is room for.
+    told: Room,
+    is_starved: bool,
 }
 
 /// The receiver's side, for a worker.
@@ -155,9 +90,11 @@ pub(crate) struct Budget {
     for_all: usize,
     held: usize,
     promised: usize,
+    /// The links that wait for a grant, or whose last was for less than payloads.
     starved: Vec<Key>,
-    /// What has come free since the starved were last looked at.
+    /// What has come free since they were last looked at.
     freed: usize,
+    is_timing: bool,
     warned: bool,
 }
 
@@ -172,33 +109,28 @@ impl Budget {
             promised: 0,
             starved: Vec::new(),
             freed: 0,
+            is_timing: false,
             warned: false,
         }
     }
 
-    /// The windows, for payloads and for all, that `account` can have now.
-    fn windows(&self, account: &Account) -> (usize, usize) {
-        let taken = self.held.saturating_add(self.promised - account.promised);
+    fn windows(&self, account: &Account) -> Windows {
+        let promised = self.promised - account.promised;
+        let taken = self.held.saturating_add(promised);
+        // A peer that falls idle keeps its promise, so all of them get only half the budget.
+        let affordable = MINIMUM + (self.for_payloads / 2).saturating_sub(promised) / (SHARE / 2);
         let share = |limit: usize, most: usize| {
-            Some((limit.saturating_sub(taken) / SHARE).min(most)).filter(|&w| w >= MIN_WINDOW)
+            let window = (limit.saturating_sub(taken) / SHARE).min(most).min(affordable);
+            if window >= MIN_WINDOW { window } else { 0 }
         };
-        let least = MINIMUM.saturating_sub(account.held);
-        let eager = share(self.for_payloads, MAX_WINDOW).unwrap_or(0).max(least);
-        (eager, share(self.for_all, MAX_HEADER_WINDOW).unwrap_or(0).max(eager))
+        let eager = share(self.for_payloads, MAX_WINDOW).max(MINIMUM.saturating_sub(account.held));
+        let headers = share(self.for_all, MAX_HEADER_WINDOW).max(eager);
+        let bytes = MINIMUM.saturating_sub(account.held_streams).clamp(eager, headers);
+        Windows { eager, bytes, headers }
     }
 }
 
 impl State {
-    /// Asks for more credit if that is due, for a front that never queues a send on the link.
-    #[cfg(feature = "capi")]
-    pub(crate) fn renew_credit(&mut self, key: Key) {
-        if let Some(Allowance::Ask(ask)) =
-            self.links.get_mut(key).map(|link| link.credit.allowance())
-        {
-            self.say(key, Frame::Ask(ask));
-        }
-    }
-
     /// Counts a message of `len` bytes that is being kept, and returns its cost.
     #[inline]
     pub(crate) fn charge(&mut self, link: Key, len: usize) -> Result<usize, Violation> {
@@ -217,14 +149,49 @@ impl State {
         self.budget.held -= cost;
         if let Some(link) = self.links.get_mut(link) {
             link.account.held -= cost;
+            link.account.taken += 1;
         }
         self.note_freed(cost);
+    }
+
+    /// Like [`charge`](Self::charge), for the bytes of a stream.
+    pub(crate) fn charge_stream(&mut self, link: Key, len: usize) -> Result<usize, Violation> {
+        let cost = self.charge(link, len)?;
+        self.link(link)?.account.held_streams += cost;
+        Ok(cost)
+    }
+
+    pub(crate) fn refund_stream(&mut self, link: Key, cost: usize) {
+        if let Some(link) = self.links.get_mut(link) {
+            link.account.held_streams -= cost;
+        }
+        self.refund(link, cost);
+    }
+
+    /// Tells the sender of a message that has just been discarded, with an `Ack` or a `Refused`.
+    pub(crate) fn answer_discarded(&mut self, key: Key, answer: Frame) {
+        let Some(account) = self.links.get_mut(key).map(|link| &mut link.account) else { return };
+        (account.answers, account.held) = (account.answers + 1, account.held + OVERHEAD);
+        self.budget.held += OVERHEAD;
+        self.say(key, answer);
+    }
+
+    /// Such an answer has left.
+    pub(crate) fn on_answered(&mut self, key: Key) {
+        if let Some(link) = self.links.get_mut(key).filter(|link| link.account.answers > 0) {
+            link.account.answers -= 1;
+            self.refund(key, OVERHEAD);
+        }
     }
 
     /// A link has ended, and will not use what it was promised.
     pub(crate) fn close_account(&mut self, account: &Account) {
         self.budget.promised -= account.promised;
-        self.note_freed(account.promised);
+        self.budget.held -= account.answers * OVERHEAD;
+        self.note_freed(account.promised + account.answers * OVERHEAD);
+        if account.is_starved {
+            self.work.schedule(Task::Regrant);
+        }
     }
 
     #[inline]
@@ -240,56 +207,87 @@ impl State {
 
     pub(crate) fn on_ask(&mut self, key: Key, Ask { spent }: Ask) -> Result<(), Violation> {
         self.owe_answer(key)?;
-        if self.link(key)?.account.starved_at.replace(spent).is_some() {
+        if self.link(key)?.account.asked_at.replace(spent).is_some() {
             return Err(Violation("asks for credit twice"));
         }
-        if !self.grant(key) {
+        if self.serve_account(key) {
+            return Ok(());
+        }
+        let account = &mut self.link(key)?.account;
+        let is_put_off = account.asked_at.is_some() && account.taken >= BRISK;
+        if !std::mem::replace(&mut account.is_starved, true) {
             self.budget.starved.push(key);
-            if !std::mem::replace(&mut self.budget.warned, true) {
-                let limit = self.context.config().unexpected_headers.to_text();
-                log!(
-                    Warn,
-                    "messages that nothing receives have filled UCX_UNEXPECTED_HEADERS={limit}, \
-                     so later ones wait at their senders"
-                );
-            }
+        }
+        if is_put_off && !self.budget.is_timing {
+            self.work.schedule(Task::Regrant);
         }
         Ok(())
     }
 
-    /// Answers a link's ask, unless there is nothing to give.
-    fn grant(&mut self, key: Key) -> bool {
+    /// Answers a link's ask if it can, or tells it of new room. Says whether it lacks nothing.
+    fn serve_account(&mut self, key: Key) -> bool {
         let Some(link) = self.links.get_mut(key) else { return true };
         let (account, budget) = (&mut link.account, &mut self.budget);
-        let (eager, headers) = budget.windows(account);
-        let Some(spent) = account.starved_at.take_if(|_| headers > 0) else { return false };
-        let promised = headers.saturating_sub(MINIMUM);
-        budget.promised =
-            budget.promised - std::mem::replace(&mut account.promised, promised) + promised;
-        account.allowed = account.allowed.max(account.held + headers);
-        let [eager, headers] = [eager, headers].map(|window| spent.saturating_add(window as u64));
-        self.say(key, Frame::Grant(Grant { eager, headers }));
-        true
+        let windows = budget.windows(account);
+        let room = windows.room();
+        let Some(spent) = account.asked_at else {
+            let told = account.told;
+            if room > told {
+                account.told = room;
+                self.say(key, Frame::Relief(Relief { reserved: 0 }));
+            }
+            return room.max(told) == Room::Payloads;
+        };
+        if room == Room::Nothing && !std::mem::replace(&mut budget.warned, true) {
+            let limit = self.context.config().unexpected_headers.to_text();
+            log!(
+                Warn,
+                "messages that nothing receives have filled UCX_UNEXPECTED_HEADERS={limit}, so \
+                 later ones wait at their senders"
+            );
+        }
+        if room == Room::Nothing || room < Room::Payloads && account.taken >= BRISK {
+            return false;
+        }
+        let promised = windows.headers.saturating_sub(MINIMUM);
+        budget.promised = budget.promised - account.promised + promised;
+        (account.promised, account.asked_at, account.told) = (promised, None, room);
+        account.allowed = account.allowed.max(account.held + windows.headers);
+        let [eager, bytes, headers] = [windows.eager, windows.bytes, windows.headers]
+            .map(|window| spent.saturating_add(window as u64));
+        self.say(key, Frame::Grant(Grant { eager, bytes, headers }));
+        room == Room::Payloads
     }
+}
 
+impl Engine {
+    /// Gives the starved what has come free.
     pub(crate) fn regrant(&mut self) {
-        let mut starved = std::mem::take(&mut self.budget.starved);
-        starved.retain(|&key| !self.grant(key));
-        self.budget.starved = starved;
+        let (state, mut is_any_put_off) = (&mut self.state, false);
+        let mut starved = std::mem::take(&mut state.budget.starved);
+        starved.retain(|&key| {
+            let is_starved = !state.serve_account(key);
+            if let Some(account) = state.links.get_mut(key).map(|link| &mut link.account) {
+                account.is_starved = is_starved;
+                is_any_put_off |= account.asked_at.is_some() && account.taken >= BRISK;
+            }
+            is_starved
+        });
+        state.budget.starved = starved;
+        if is_any_put_off && !std::mem::replace(&mut state.budget.is_timing, true) {
+            self.timers.set(BRISK_PERIOD, Timer::Brisk);
+        }
     }
 
-    pub(crate) fn on_grant(&mut self, key: Key, grant: Grant) -> Result<(), Violation> {
-        let link = self.link(key)?;
-        let credit = &mut link.credit;
-        let asked_at = credit.asked_at.take().ok_or(Violation("grants credit unasked"))?;
-        let window = grant.eager.saturating_sub(asked_at);
-        credit.eager = credit.eager.max(grant.eager);
-        credit.headers = credit.headers.max(grant.headers);
-        // While payloads are refused, each message asks again, so that this ends soon.
-        (credit.is_tight, credit.ask_from) = (window == 0, asked_at + window / 2 + 1);
-        credit.plenty = credit.ask_from.min(credit.eager);
-        link.unstall();
-        self.work.schedule(Task::Transmit(key));
-        Ok(())
+    /// A period has ended. The starved whose messages were not received briskly get headers.
+    pub(crate) fn time_brisk(&mut self) {
+        let State { budget, links, .. } = &mut self.state;
+        budget.is_timing = false;
+        for &key in &budget.starved {
+            if let Some(account) = links.get_mut(key).map(|link| &mut link.account) {
+                account.taken = if account.taken >= 2 * BRISK { BRISK } else { 0 };
+            }
+        }
+        self.regrant();
     }
 }

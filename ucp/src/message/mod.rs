@@ -2,6 +2,7 @@
 //! arrived, and the credit that bounds that.
 
 mod arrival;
+mod credit;
 mod eager;
 mod express;
 mod flow;
@@ -9,7 +10,8 @@ mod send;
 mod spares;
 
 pub(crate) use arrival::{Arrival, Pending};
+pub(crate) use credit::{Allowance, Credit};
 pub(crate) use eager::{Assembly, Target, send_more};
 pub(crate) use express::Express;
-pub(crate) use flow::{Account, Allowance, Budget, Credit};
+pub(crate) use flow::{Account, Budget};
 pub(crate) use spares::Spares;

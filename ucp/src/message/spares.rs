@@ -4,18 +4,29 @@
 const MAX_BYTES: usize = 4 << 20;
 /// The smallest buffer, which also bounds how many are kept.
 const MIN_BUFFER: usize = 64;
-const CLASSES: usize = (MAX_BYTES / MIN_BUFFER).ilog2() as usize + 1;
+const CLASSES: usize = class_of(MAX_BYTES) + 1;
 
 /// They are kept by size, so that a short message never holds on to a long buffer.
-#[derive(Default)]
 pub(crate) struct Spares {
     classes: [Vec<Vec<u8>>; CLASSES],
     bytes: usize,
 }
 
+impl Default for Spares {
+    fn default() -> Self {
+        Self { classes: [const { Vec::new() }; CLASSES], bytes: 0 }
+    }
+}
+
+/// Four to each doubling, since the budget counts a message's length and not its buffer's.
 #[inline]
-fn class_of(len: usize) -> usize {
-    (usize::BITS - (len.saturating_sub(1) / MIN_BUFFER).leading_zeros()) as usize
+const fn class_of(len: usize) -> usize {
+    let units = len.saturating_sub(1) / MIN_BUFFER;
+    if units < 8 {
+        return units;
+    }
+    let shift = units.ilog2() as usize - 2;
+    4 * shift + (units >> shift)
 }
 
 impl Spares {

@@ -7,8 +7,8 @@ use ucs::slab::Key;
 use ucs::{Error, Status};
 
 use super::Posted;
-use crate::engine::{Engine, Line, Request, Sequel, State, Step, Violation};
-use crate::wire::{Cancel, Frame};
+use crate::engine::{Engine, Line, Request, State, Step, Violation};
+use crate::wire::{Cancel, Frame, Refused, status_to_wire};
 
 impl Engine {
     /// Cancels a receive that has taken nothing yet, and says whether `request` was one.
@@ -84,9 +84,8 @@ impl State {
         };
         if let Some(key) = self.tags.matcher.withdraw_unexpected(tag, is_it) {
             self.remove_arrival(key);
-            let refusal =
-                self.work.spawn_note(Step::Refuse(Status::Canceled), sender, Sequel::Nothing);
-            self.queue(link, Line::Replies, refusal);
+            let status = status_to_wire(Status::Canceled);
+            self.answer_discarded(link, Frame::Refused(Refused { name: sender, status }));
         }
         Ok(())
     }

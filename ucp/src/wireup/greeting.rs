@@ -112,8 +112,8 @@ impl State {
     }
 
     /// Tells the peer, after the link's messages, that our half of `pair` has closed.
-    pub(crate) fn say_goodbye(&mut self, link: Key, pair: u64) {
-        let goodbye = self.work.spawn_note(Step::Goodbye, other_half(pair), Sequel::Nothing);
+    pub(crate) fn say_goodbye(&mut self, link: Key, pair: u64, sequel: Sequel) {
+        let goodbye = self.work.spawn_note(Step::Goodbye, other_half(pair), sequel);
         self.queue(link, Line::Sends, goodbye);
     }
 
@@ -125,7 +125,8 @@ impl State {
         let endpoint = endpoint_key.and_then(|key| self.endpoints.get_mut(key));
         if pair & TIED != 0 && endpoint.as_ref().is_none_or(|endpoint| endpoint.error().is_some()) {
             // Our half has closed before it had a link on which to say so.
-            self.say_goodbye(key, pair);
+            self.owe_answer(key)?;
+            self.say_goodbye(key, pair, Sequel::Served(key));
         } else if let Some((endpoint_key, endpoint)) = endpoint_key.zip(endpoint) {
             if endpoint.inlet.is_some() {
                 return Err(Violation("opens an endpoint twice"));

@@ -24,8 +24,10 @@ use crate::address::Card;
 use crate::engine::{EndpointState, Engine, TIED, Timer, Way, other_half};
 
 const REQUEST: Format = Format { name: "connection request", magic: *b"UCq", version: 1 };
-/// Its body is the server's worker address, or nothing if it rejects.
+/// Its body is the server's worker address, nothing if it rejects, or `TURNED_AWAY`.
 const ANSWER: Format = Format { name: "answer of a listener", magic: *b"UCa", version: 1 };
+/// The server is out of descriptors.
+const TURNED_AWAY: &[u8] = &[0];
 const MAX_CLIENT_DATA: usize = 4096;
 const WRITABLE: Interest = Interest { write: true, ..Interest::NONE };
 
@@ -75,6 +77,11 @@ fn answer(socket: impl AsFd, address: &[u8]) -> Result<()> {
 pub(super) fn reject(socket: impl AsFd) {
     // A client that has gone needs no answer.
     let _ = answer(socket, &[]);
+}
+
+pub(super) fn turn_away(socket: BorrowedFd<'_>) {
+    // As in `reject`.
+    let _ = answer(socket, TURNED_AWAY);
 }
 
 pub(super) fn report_linked(socket: &Descriptor) {
@@ -284,6 +291,10 @@ impl Engine {
                 match partial.read(socket.as_fd(), &ANSWER, MAX_ADDRESS)? {
                     None => return Ok(()),
                     Some([]) => return Err(error!(Rejected, "the listener rejected the request")),
+                    Some(TURNED_AWAY) => {
+                        let why = "the listener is out of descriptors; see `ulimit -n`";
+                        return Err(Error::new(Status::ExceedsLimit, why));
+                    }
                     Some(address) => Some(Card::unpack(address)?),
                 }
             }

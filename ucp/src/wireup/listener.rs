@@ -76,7 +76,8 @@ impl Engine {
         net::bind(&socket, &address).doing(&action)?;
         let bound = net::getsockname(&socket).and_then(SocketAddr::try_from).doing(&action)?;
         let sockets = self.sockets()?;
-        let lobby = Lobby::new(socket, &sockets.poller).map_err(|error| error.context(&action))?;
+        let lobby = Lobby::new(socket, &sockets.poller, handshake::turn_away)
+            .map_err(|error| error.context(&action))?;
         Ok((sockets.listeners.insert(Listening { lobby, petitions: VecDeque::new() }), bound))
     }
 

@@ -2,13 +2,13 @@
 
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::io::{Errno, fcntl_dupfd_cloexec};
 use rustix::net::{SocketFlags, accept_with, listen};
 use rustix::process::{Resource, getrlimit};
 
-use super::{Descriptor, Interest, Poller, wait_readable};
+use super::{Alarm, Descriptor, Interest, Poller, wait_readable};
 use crate::{OsContext, Result, log};
 
 /// Silent connections that are kept. One more closes the oldest. There is no deadline, since a
@@ -20,6 +20,7 @@ const MIN_WAITING: usize = 16;
 const ACCEPT_BATCH: usize = 64;
 /// So many calls take the kernel's default backlog.
 pub const BACKLOG_BATCHES: usize = 4096 / ACCEPT_BATCH;
+const RETRY_PERIOD: Duration = Duration::from_millis(20);
 
 /// How every socket of the library is opened.
 pub const SOCKET_FLAGS: SocketFlags = SocketFlags::NONBLOCK.union(SocketFlags::CLOEXEC);
@@ -40,11 +41,16 @@ pub struct Lobby<S> {
     /// Given up to turn a peer away when descriptors run out. Left in the backlog, the peer
     /// would wait for ever and keep the listener readable.
     spare: Option<Descriptor>,
+    /// Tells such a peer why.
+    turn_away: fn(BorrowedFd<'_>),
+    has_warned: bool,
+    alarm: Alarm,
+    is_alarm_set: bool,
     waiting: VecDeque<(Descriptor, S)>,
 }
 
-fn token_of(socket: &Descriptor) -> u64 {
-    socket.as_raw_fd() as u64
+fn token_of(socket: &impl AsFd) -> u64 {
+    socket.as_fd().as_raw_fd() as u64
 }
 
 /// Whether a new socket is in the last eighth of what the process may open. Strangers must leave
@@ -55,25 +61,41 @@ fn is_scarce(socket: &Descriptor) -> bool {
 }
 
 impl<S: Default> Lobby<S> {
-    /// Listens on a bound socket.
-    pub fn new(listener: Descriptor, poller: &Poller) -> Result<Self> {
+    /// Listens on a bound socket. `turn_away` tells a connection that we are out of descriptors.
+    pub fn new(
+        listener: Descriptor,
+        poller: &Poller,
+        turn_away: fn(BorrowedFd<'_>),
+    ) -> Result<Self> {
         listen(&listener, i32::MAX).doing("listening")?;
         poller.watch(&listener, token_of(&listener), Interest::NONE, Interest::READ)?;
         let spare = Descriptor::open(|| fcntl_dupfd_cloexec(&listener, 0))
             .doing("reserving a descriptor")?;
-        Ok(Self { listener, spare: Some(spare), waiting: VecDeque::new() })
+        let (spare, alarm, waiting) = (Some(spare), Alarm::new()?, VecDeque::new());
+        poller.watch(&alarm, token_of(&alarm), Interest::NONE, Interest::READ)?;
+        Ok(Self {
+            listener,
+            spare,
+            turn_away,
+            has_warned: false,
+            alarm,
+            is_alarm_set: false,
+            waiting,
+        })
     }
 
     /// Whether `token` is that of one of its sockets.
     pub fn owns(&self, token: u64) -> bool {
         let waiting = self.waiting.iter().map(|(socket, _)| socket);
         waiting.chain([&self.listener]).any(|socket| token_of(socket) == token)
+            || token == token_of(&self.alarm)
     }
 
     /// Closes its sockets, and takes them out of `poller`.
     pub fn close(self, poller: &Poller) {
         self.waiting.iter().for_each(|(socket, _)| poller.forget(socket));
         poller.forget(&self.listener);
+        poller.forget(&self.alarm);
     }
 
     /// The token to [`serve`](Self::serve) if connections wait to be accepted.
@@ -90,6 +112,18 @@ impl<S: Default> Lobby<S> {
         token: u64,
         mut greet: impl FnMut(BorrowedFd<'_>, &mut S) -> Verdict<G>,
     ) -> Vec<(Descriptor, G)> {
+        if token == token_of(&self.alarm) {
+            self.alarm.set(None);
+            self.is_alarm_set = false;
+            // This fails if it is being watched already.
+            let _ = poller.watch(
+                &self.listener,
+                token_of(&self.listener),
+                Interest::NONE,
+                Interest::READ,
+            );
+            return Vec::new();
+        }
         let mut admitted = Vec::new();
         // Returns the connection if it has more to say.
         let mut hear = |(socket, mut state): (Descriptor, S)| {
@@ -132,22 +166,45 @@ impl<S: Default> Lobby<S> {
         self.waiting.remove(place).inspect(|(socket, _)| poller.forget(socket))
     }
 
+    /// The next connection, unless there is none or no descriptor for it.
     fn accept(&mut self, poller: &Poller) -> Option<Descriptor> {
-        let accepted = Descriptor::open(|| accept_with(&self.listener, SOCKET_FLAGS));
-        if matches!(accepted, Err(Errno::MFILE | Errno::NFILE)) {
-            // The call fails so even with an empty backlog, which the spare lets us tell.
-            self.spare = None;
-            let socket = Descriptor::open(|| accept_with(&self.listener, SOCKET_FLAGS)).ok();
-            let socket = socket.filter(|_| {
-                let made_room = self.remove(poller, 0).is_some();
-                if !made_room {
-                    log!(Warn, "turned a peer away: out of descriptors; see `ulimit -n`");
-                }
-                made_room
-            });
-            self.spare = Descriptor::open(|| fcntl_dupfd_cloexec(&self.listener, 0)).ok();
-            return socket;
+        let accept = |listener| Descriptor::open(|| accept_with(listener, SOCKET_FLAGS));
+        match accept(&self.listener) {
+            Err(Errno::MFILE | Errno::NFILE | Errno::NOBUFS | Errno::NOMEM) => {}
+            accepted => return accepted.ok().inspect(|_| self.has_warned = false),
         }
-        accepted.ok()
+        // The call fails so even with an empty backlog, which the spare lets us tell.
+        self.spare = None;
+        let socket = match accept(&self.listener) {
+            Ok(socket) if self.remove(poller, 0).is_some() => Some(socket),
+            Ok(socket) => {
+                self.warn("are turned away");
+                (self.turn_away)(socket.as_fd());
+                None
+            }
+            Err(Errno::MFILE | Errno::NFILE | Errno::NOBUFS | Errno::NOMEM) => {
+                self.warn("must wait");
+                // Or else it would stay readable, and keep a sleeping process awake.
+                poller.forget(&self.listener);
+                self.wake_soon();
+                None
+            }
+            Err(_) => None,
+        };
+        self.spare = Descriptor::open(|| fcntl_dupfd_cloexec(&self.listener, 0)).ok();
+        socket
+    }
+
+    fn warn(&mut self, fate: &str) {
+        if !std::mem::replace(&mut self.has_warned, true) {
+            log!(Warn, "out of descriptors, so new peers {fate}; see `ulimit -n`");
+        }
+    }
+
+    /// Makes its poller readable in a while, for what no event says can be tried again.
+    pub fn wake_soon(&mut self) {
+        if !std::mem::replace(&mut self.is_alarm_set, true) {
+            self.alarm.set(Some(Instant::now() + RETRY_PERIOD));
+        }
     }
 }

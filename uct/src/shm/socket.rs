@@ -8,6 +8,7 @@ use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{BorrowedFd, OwnedFd};
 
+use rustix::fs::{OFlags, fcntl_setfl};
 use rustix::io::Errno;
 use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags,
@@ -21,6 +22,10 @@ use ucs::sys::lobby::SOCKET_FLAGS;
 
 /// Of the greeting, and of the layout of rings and doorbells.
 const VERSION: u8 = 1;
+/// In place of a greeting: its sender is out of descriptors.
+const TURNED_AWAY: &[u8] = &[VERSION, 0];
+/// The user id that the kernel shows for every one that our user namespace does not map.
+const UNMAPPED_USER: u32 = 65534;
 const SEND_FLAGS: SendFlags = SendFlags::NOSIGNAL.union(SendFlags::DONTWAIT);
 
 ucs::record! {
@@ -93,6 +98,16 @@ pub(super) fn check_same_user(socket: BorrowedFd<'_>) -> Result<()> {
     }
 }
 
+/// A user who is not mapped looks like every other such user. But only a file's owner may set
+/// this flag on it.
+fn check_same_owner(file: &OwnedFd) -> Result<()> {
+    let is_unmapped = rustix::process::geteuid().as_raw() == UNMAPPED_USER;
+    if is_unmapped && fcntl_setfl(file, OFlags::NOATIME) == Err(Errno::PERM) {
+        return Err(error!(Unreachable, "the peer runs as another user"));
+    }
+    Ok(())
+}
+
 #[allow(unsafe_code)]
 fn peer_user(socket: BorrowedFd<'_>) -> std::io::Result<u32> {
     use std::os::fd::AsRawFd;
@@ -121,8 +136,14 @@ pub(super) fn greet(
     match net::sendmsg(socket, &[IoSlice::new(&bytes)], &mut control, SEND_FLAGS) {
         Ok(_) => Ok(true),
         Err(Errno::TOOMANYREFS | Errno::AGAIN) => Ok(false),
-        Err(errno) => Err(closed_or(errno)),
+        // The peer may have said why it has closed.
+        Err(errno) => Err(receive(socket).err().unwrap_or_else(|| closed_or(errno))),
     }
+}
+
+pub(super) fn turn_away(socket: BorrowedFd<'_>) {
+    // A courtesy: the peer sees the connection end either way.
+    let _ = net::send(socket, TURNED_AWAY, SEND_FLAGS);
 }
 
 pub(super) fn wake(socket: BorrowedFd<'_>) {
@@ -135,8 +156,10 @@ pub(super) fn receive(socket: BorrowedFd<'_>) -> Result<Received> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
+    let mut read = || net::recvmsg(socket, &mut [IoSliceMut::new(&mut bytes)], &mut control, flags);
+    // A reset is reported once, before what the peer had sent.
     let message =
-        match net::recvmsg(socket, &mut [IoSliceMut::new(&mut bytes)], &mut control, flags) {
+        match read().or_else(|errno| if errno == Errno::CONNRESET { read() } else { Err(errno) }) {
             Ok(message) => message,
             Err(Errno::AGAIN | Errno::INTR) => return Ok(Received::Nothing),
             Err(errno) => return Err(closed_or(errno)),
@@ -151,9 +174,12 @@ pub(super) fn receive(socket: BorrowedFd<'_>) -> Result<Received> {
     match &bytes[..message.bytes.min(bytes.len())] {
         [] => Err(closed_or(Errno::CONNRESET)),
         [_] => Ok(Received::WakeUp),
+        TURNED_AWAY => Err(error!(ExceedsLimit, "the peer is out of descriptors; see `ulimit -n`")),
         bytes => match Greeting::from_exact(bytes) {
             Some(greeting @ Greeting { version: VERSION, .. }) => {
-                Ok(Received::Greeting(greeting, files.collect()))
+                let files: Vec<_> = files.collect();
+                files.iter().try_for_each(check_same_owner)?;
+                Ok(Received::Greeting(greeting, files))
             }
             _ => Err(error!(Unsupported, "the peer's greeting is not of shm version {VERSION}")),
         },

@@ -98,7 +98,7 @@ impl Shm {
             unintroduced: Vec::new(),
             budget: Budget::new(config.ring_budget.0),
             service: Every::default(),
-            lobby: Lobby::new(socket::bind(address.interface)?, &poller)?,
+            lobby: Lobby::new(socket::bind(address.interface)?, &poller, socket::turn_away)?,
             poller,
             doorbell_file,
             address,
@@ -187,6 +187,11 @@ impl Shm {
                 Ok(Received::Greeting(greeting, files)) => Verdict::Admit((greeting, files)),
                 Ok(Received::Nothing) => Verdict::Wait,
                 Ok(Received::WakeUp) => Verdict::Refuse,
+                Err(error) if error.status() == Status::ExceedsLimit => {
+                    log!(Warn, "turned an shm peer away: {error}");
+                    socket::turn_away(socket);
+                    Verdict::Refuse
+                }
                 Err(error) => {
                     log!(Diag, "turned an shm peer away: {error}");
                     Verdict::Refuse
@@ -591,10 +596,13 @@ unsafe impl Transport for Shm {
         self.doorbell.get().arm();
         self.check_blocked();
 
+        if !self.unintroduced.is_empty() {
+            self.lobby.wake_soon();
+        }
         let mut watched = self.watched.keys.iter().filter_map(|&key| self.channels.get(key));
         let busy = self.doorbell.get().is_rung()
             || watched.any(|channel| !channel.rx.is_empty())
-            || !(self.notices.is_empty() && self.ending.is_empty() && self.unintroduced.is_empty());
+            || !(self.notices.is_empty() && self.ending.is_empty());
         if busy { Err(Status::Busy) } else { Ok(()) }
     }
 

@@ -62,11 +62,19 @@ impl PartialHello {
             Some(_) => Fault::WrongToken,
         };
         log!(Diag, "closed a TCP connection: {}", fault.found());
-        // A courtesy: the peer sees the connection end either way.
-        let frame = FrameHeader::new(Kind::Fault, fault as u8, 0).to_bytes();
-        let _ = net::send(socket, &frame, SendFlags::NOSIGNAL | SendFlags::DONTWAIT);
+        report(socket, fault);
         Verdict::Refuse
     }
+}
+
+/// A courtesy: the peer sees the connection end either way.
+fn report(socket: BorrowedFd<'_>, fault: Fault) {
+    let frame = FrameHeader::new(Kind::Fault, fault as u8, 0).to_bytes();
+    let _ = net::send(socket, &frame, SendFlags::NOSIGNAL | SendFlags::DONTWAIT);
+}
+
+pub(super) fn turn_away(socket: BorrowedFd<'_>) {
+    report(socket, Fault::NoDescriptor);
 }
 
 impl Tcp {

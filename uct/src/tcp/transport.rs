@@ -16,7 +16,7 @@ use ucs::{Result, Status, log};
 
 use super::buffer::BufferPool;
 use super::connection::{Connection, GATHER_LIMIT};
-use super::handshake::{Acquaintance, PartialHello};
+use super::handshake::{Acquaintance, PartialHello, turn_away};
 use super::inbound::Read;
 use super::poll::Round;
 use super::rma::{Delivery, Responder};
@@ -103,7 +103,7 @@ impl Tcp {
             vigil: Vigil::new(listener.as_fd(), &poller, params.wakeup)?,
             pool: BufferPool::default(),
             responder: Responder::new(windows),
-            lobby: Lobby::new(listener, &poller)?,
+            lobby: Lobby::new(listener, &poller, turn_away)?,
             poller,
             address: Address::new(ucs::sys::random(), bound),
             device,

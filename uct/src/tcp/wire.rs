@@ -196,6 +196,7 @@ faults! {
     BadKey = 8, InvalidAddress, "a revoked or unknown key, or a misaligned word";
     OutOfRange = 9, OutOfRange, "an access outside its key's region";
     Denied = 10, Rejected, "an access that its key does not allow";
+    NoDescriptor = 11, ExceedsLimit, "a connection, being out of descriptors; see `ulimit -n`";
 }
 
 impl Fault {
