@@ -26,13 +26,21 @@ pub struct Pacer {
     countdown: u32,
     then: u32,
     stride: u32,
+    work: usize,
     coarse: Timespec,
     last: Instant,
 }
 
 impl Default for Pacer {
     fn default() -> Self {
-        Self { countdown: 1, then: 0, stride: 1, coarse: Timespec::default(), last: Instant::now() }
+        Self {
+            countdown: 1,
+            then: 0,
+            stride: 1,
+            work: 0,
+            coarse: Timespec::default(),
+            last: Instant::now(),
+        }
     }
 }
 
@@ -54,6 +62,7 @@ impl Pacer {
     #[inline(always)]
     pub fn note_work(&mut self, count: usize) {
         if count > 0 {
+            self.work = self.work.wrapping_add(count);
             self.then += std::mem::replace(&mut self.countdown, 1) - 1;
         }
     }
@@ -66,6 +75,11 @@ impl Pacer {
             self.countdown -= 1;
         }
         may
+    }
+
+    /// How much the polls have found since this was last asked.
+    pub fn take_work(&mut self) -> usize {
+        std::mem::take(&mut self.work)
     }
 
     /// The second half.

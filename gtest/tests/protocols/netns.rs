@@ -95,6 +95,11 @@ fn a_long_message_takes_both_rails(has_decoy: bool) {
     let sent = ["rail1", "rail2"].map(bytes_sent);
     println!("the rails sent {sent:?} bytes for {LEN}");
     assert!(sent.iter().all(|&bytes| bytes >= LEN / 2), "{sent:?}\n{}", endpoint.describe());
+    let rows = endpoint.counters().traffic.into_iter();
+    let stripes = rows.filter(|row| row.protocol == ucp::Protocol::RendezvousSend);
+    let mut stripes: Vec<_> = stripes.map(|row| (row.lane, row.bytes as usize)).collect();
+    stripes.sort();
+    assert_eq!(stripes, [("tcp/rail1".into(), LEN / 2), ("tcp/rail2".into(), LEN / 2)]);
     assert!(endpoint.tag_send(3, [0]).wait_for(DEADLINE));
     far.join().unwrap();
 }

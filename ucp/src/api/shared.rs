@@ -93,6 +93,15 @@ impl Shared {
         if has_notices { count + self.run_handlers() } else { count }
     }
 
+    /// Polls for a moment, and says whether that found work. The user's code waits for progress.
+    pub(super) fn linger(&self) -> bool {
+        let mut engine = self.engine.borrow_mut();
+        let Some(linger) = engine.linger() else { return false };
+        let found_work = linger.spin(|| engine.progress() > 0 || engine.state.has_news());
+        engine.lingered(found_work);
+        found_work
+    }
+
     #[inline(never)]
     fn run_handlers(self: &Rc<Self>) -> usize {
         let Some(_running) = Running::unless_already(&self.in_handler) else { return 0 };

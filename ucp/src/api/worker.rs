@@ -131,8 +131,12 @@ impl Worker {
     }
 
     /// Sleeps until there may be reason to make progress, or until `timeout` has passed.
+    ///
+    /// While that has been paying, it first polls for up to 50 µs. No handler runs meanwhile.
     pub fn wait(&self, timeout: Duration) -> Result<()> {
-        if self.arm()? {
+        self.event_fd()?;
+        self.check_undriven()?;
+        if (timeout.is_zero() || !self.shared.linger()) && self.arm()? {
             ucs::sys::wait_readable(self.event_fd()?, timeout)?;
         }
         Ok(())

@@ -262,9 +262,8 @@ pub(super) extern "C" fn ucp_am_send_nbx(
     count: usize,
     param: Param,
 ) -> StatusPtr {
-    if header_len == 0
-        && let Some(AmBrief { word }) = brief_header(endpoint, id, param)
-        && let Some(done) = endpoint.send_express((AmBrief::ID, word), (param, buffer, count))
+    if !endpoint.is_shared
+        && let Some(done) = send_bare(endpoint, (id, header_len), (param, buffer, count))
     {
         return done;
     }
@@ -273,8 +272,12 @@ pub(super) extern "C" fn ucp_am_send_nbx(
 }
 
 #[inline(always)]
-fn brief_header(endpoint: &Endpoint, id: c_uint, param: Param) -> Option<AmBrief> {
-    if param.is_null() {
+fn send_bare(
+    endpoint: &Endpoint,
+    (id, header_len): (c_uint, usize),
+    (param, buffer, count): (Param, Bytes, usize),
+) -> Option<StatusPtr> {
+    if header_len > 0 || param.is_null() {
         return None;
     }
     let mut word = AmWord { id: id.try_into().ok()?, header_len: 0, reply: false };
@@ -285,7 +288,8 @@ fn brief_header(endpoint: &Endpoint, id: c_uint, param: Param) -> Option<AmBrief
         }
         word.reply = flags & UCP_AM_SEND_FLAG_REPLY != 0;
     }
-    AmBrief::new(word.to_bits(), endpoint.pair)
+    let AmBrief { word } = AmBrief::new(word.to_bits(), endpoint.pair)?;
+    endpoint.send_express((AmBrief::ID, word), (param, buffer, count))
 }
 
 #[inline(never)]
@@ -303,6 +307,12 @@ extern "C" fn send_any(
         StatusPtr::refuse(error!(InvalidParam, "a header has at most {limit} bytes"))
     }
 
+    let worker = endpoint.worker.enter();
+    if endpoint.is_shared
+        && let Some(done) = send_bare(endpoint, (id, header_len), (param, buffer, count))
+    {
+        return done;
+    }
     let Ok(id) = u16::try_from(id) else { return StatusPtr::refuse(bad_id(id)) };
     if header_len > endpoint.worker.max_am_header {
         return bad_header(endpoint.worker.max_am_header);
@@ -311,6 +321,7 @@ extern "C" fn send_any(
     let (header, flags) = (unsafe { header.slice(header_len) }, param.flags().get().unwrap_or(0));
     let reply = flags & UCP_AM_SEND_FLAG_REPLY != 0;
     endpoint.send(
+        worker,
         (param, 0, (buffer, count)),
         #[inline(always)]
         |engine, link, bytes| match flags & UCP_AM_SEND_FLAG_RNDV {

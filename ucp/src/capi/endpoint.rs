@@ -26,7 +26,9 @@ pub(super) struct Endpoint {
     pub(super) worker: &'static Worker,
     /// Its main link, once an operation has found that it has one.
     pub(super) link: Cell<Option<Key>>,
-    /// Only the endpoints of an ordinary worker have it.
+    /// Its worker's, to spare a load. A child of `fork` finds the express closed instead.
+    pub(super) is_shared: bool,
+    /// Unless a buffer could be a device's.
     express: OnceCell<Rc<Express>>,
     /// What the peer calls its pair.
     pub(super) pair: u64,
@@ -46,6 +48,7 @@ impl Entered<'_> {
             // SAFETY: the worker frees its endpoints before itself.
             worker: unsafe { &*ptr::from_ref(self.0) },
             link: Cell::new(self.engine.link_of_endpoint(key)),
+            is_shared: self.0.is_shared.get(),
             express: OnceCell::new(),
             pair,
             key,
@@ -77,7 +80,8 @@ impl Entered<'_> {
 }
 
 impl Endpoint {
-    /// Sends one of the shortest messages, whose header is one word, if it can.
+    /// Sends one of the shortest messages, whose header is one word, if it can. This thread has
+    /// entered the worker, or need not.
     #[inline(always)]
     pub(super) fn send_express(
         &self,
@@ -88,8 +92,7 @@ impl Endpoint {
             && let Some(express) = self.express.get()
             && param.is_plain_without(UCP_OP_ATTR_FLAG_NO_IMM_CMPL)
         {
-            // SAFETY: that is the length of the client's buffer. The worker has one thread, which
-            // is here.
+            // SAFETY: that is the length of the client's buffer. No other thread is in the worker.
             match unsafe { express.post(id, word, buffer.slice(count)) } {
                 Posted::Yes => return Some(StatusPtr::DONE),
                 Posted::Unannounced => return Some(self.announce()),
@@ -112,7 +115,7 @@ impl Endpoint {
     fn find_link(&self, engine: &Engine) {
         self.link.set(engine.link_of_endpoint(self.key));
         if self.express.get().is_none()
-            && self.worker.is_ordinary()
+            && !self.worker.context.has_cuda
             && let Some(express) = engine.express_of(self.link.get())
         {
             let _ = self.express.set(express);
@@ -123,11 +126,11 @@ impl Endpoint {
     #[inline(always)]
     pub(super) fn send(
         &self,
+        mut worker: Entered<'_>,
         (param, tag, buffer): (Param, u64, (Bytes, usize)),
         inline: impl FnOnce(&mut Engine, Key, &[u8]) -> Option<Started>,
         submit: impl FnOnce(&mut Engine, Key, Active),
     ) -> StatusPtr {
-        let mut worker = self.worker.enter();
         if let Some((link, memory)) = self.shortcut(param, buffer) {
             // SAFETY: that is the length of the client's buffer.
             match inline(&mut worker.engine, link, unsafe { buffer.0.slice(memory.len) }) {

@@ -16,6 +16,7 @@ mod context;
 mod datatype;
 mod endpoint;
 mod listener;
+mod lock;
 mod memory;
 mod progress;
 mod request;

@@ -145,6 +145,25 @@ impl Worker {
         self.sleep.as_ref().ok_or_else(missing)
     }
 
+    /// Polls for a moment, and says whether that found work. Callbacks wait for progress.
+    fn linger(&self) -> bool {
+        let mut worker = self.enter();
+        let Some(linger) = worker.engine.linger() else { return false };
+        // What another thread does meanwhile must keep this one from sleeping afterwards.
+        worker.is_armed |= self.is_shared.get();
+        drop(worker);
+        let found_work = linger.spin(|| {
+            let engine = &mut self.enter().engine;
+            engine.progress() > 0 || engine.state.has_news()
+        });
+        let mut worker = self.enter();
+        worker.engine.lingered(found_work);
+        if found_work {
+            worker.rouse();
+        }
+        found_work
+    }
+
     fn arm(&self) -> Result<bool> {
         self.sleep()?;
         let mut worker = self.enter();
@@ -157,8 +176,13 @@ impl Worker {
 
 #[unsafe(no_mangle)]
 extern "C" fn ucp_worker_progress(worker: &Worker) -> c_uint {
-    let Some(mut entered) = worker.unlocked() else { return progress_locked(worker) };
-    if !entered.engine.state.notices.is_empty() {
+    if worker.is_shared.get() { progress_locked(worker) } else { progress_entered(worker) }
+}
+
+#[inline(always)]
+fn progress_entered(worker: &Worker) -> c_uint {
+    let mut entered = ManuallyDrop::new(Entered(worker));
+    if entered.engine.state.has_news() {
         return make_round(worker);
     }
     match entered.engine.look() {
@@ -173,7 +197,7 @@ extern "C" fn ucp_worker_progress(worker: &Worker) -> c_uint {
     }
 }
 
-// The rest of a progress call on a worker that needs no lock. An inlet's memory is apart from the
+// The rest of a progress call, by a thread that has entered the worker. An inlet's memory is apart from the
 // worker's own, and is not used once a callback has been called.
 
 #[inline(never)]
@@ -235,8 +259,7 @@ extern "C" fn make_round(worker: &Worker) -> c_uint {
 #[inline(never)]
 extern "C" fn progress_locked(worker: &Worker) -> c_uint {
     let mut worker = worker.enter();
-    let count = worker.engine.progress();
-    let count = worker.call_back(count);
+    let count = progress_entered(worker.0);
     if count > 0 {
         // This thread may have taken the event that another is waiting for.
         worker.rouse();
@@ -264,7 +287,8 @@ extern "C" fn ucp_worker_arm(worker: &Worker) -> i8 {
 #[unsafe(no_mangle)]
 extern "C" fn ucp_worker_wait(worker: &Worker) -> i8 {
     status_of("ucp_worker_wait", || {
-        if worker.arm()? {
+        worker.sleep()?;
+        if !worker.linger() && worker.arm()? {
             // Relaxed: see `ucp_mem_map`.
             let is_target = worker.context.features & ONE_SIDED != 0
                 && worker.context.mappings.load(Ordering::Relaxed) > 0;

@@ -41,7 +41,8 @@ pub(super) extern "C" fn ucp_put_nbx(
 ) -> StatusPtr {
     if param.is_plain_without(UCP_OP_ATTR_FLAG_NO_IMM_CMPL)
         && isize::try_from(count).is_ok()
-        && let Some(worker) = endpoint.worker.ordinary()
+        && !endpoint.worker.context.has_cuda
+        && let Some(worker) = endpoint.worker.unlocked()
         && let (Some(link), Some(rkey)) = (endpoint.link.get(), rkey)
         // SAFETY: that is the length of the client's buffer.
         && worker.engine.put_mapped(link, (&rkey.key().0, address), unsafe { buffer.slice(count) })
@@ -64,6 +65,7 @@ extern "C" fn put_any(
         return put_list(endpoint, buffer, count, param).unwrap_or_else(StatusPtr::refuse);
     }
     endpoint.send(
+        endpoint.worker.enter(),
         (param, 0, (buffer, count)),
         #[inline(always)]
         |engine, link, bytes| {

@@ -10,7 +10,8 @@ use super::args::{Bytes, Out, StatusPtr};
 use super::buffer::Direction;
 use super::endpoint::Endpoint;
 use super::request::TagAndLength;
-use super::worker::Worker;
+use super::slot::Handle;
+use super::worker::{Entered, Worker};
 use crate::wire::{Eager, Header};
 
 /// A `ucp_tag_message_h` is the key of an arrival. One that was left in matching is this instead.
@@ -24,10 +25,12 @@ pub(super) extern "C" fn ucp_tag_send_nbx(
     tag: u64,
     param: Param,
 ) -> StatusPtr {
-    match endpoint.send_express((Eager::ID, tag), (param, buffer, count)) {
-        Some(done) => done,
-        None => send_any(endpoint, buffer, count, tag, param),
+    if !endpoint.is_shared
+        && let Some(done) = endpoint.send_express((Eager::ID, tag), (param, buffer, count))
+    {
+        return done;
     }
+    send_any(endpoint, buffer, count, tag, param)
 }
 
 #[inline(never)]
@@ -38,7 +41,14 @@ extern "C" fn send_any(
     tag: u64,
     param: Param,
 ) -> StatusPtr {
+    let worker = endpoint.worker.enter();
+    if endpoint.is_shared
+        && let Some(done) = endpoint.send_express((Eager::ID, tag), (param, buffer, count))
+    {
+        return done;
+    }
     endpoint.send(
+        worker,
         (param, tag, (buffer, count)),
         #[inline(always)]
         |engine, link, bytes| engine.tag_send_inline(link, tag, bytes),
@@ -68,20 +78,35 @@ pub(super) extern "C" fn ucp_tag_recv_nbx(
     mask: u64,
     param: Param,
 ) -> StatusPtr {
-    if param.is_plain_without(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL)
-        && isize::try_from(count).is_ok()
-        && let Some(mut entered) = worker.ordinary()
-        && !entered.engine.has_unexpected()
-        && let Some(handle) = entered.start_pending::<TagAndLength>(
-            (param, tag, buffer.range(count)),
-            #[inline(always)]
-            |engine, receive| engine.post(mask, receive),
-        )
+    if let Some(mut entered) = worker.unlocked()
+        && let Some(handle) = post(&mut entered, (buffer, count), (tag, mask), param)
     {
         return handle.into();
     }
     std::hint::cold_path();
     receive_any(worker, buffer, count, tag, mask, param)
+}
+
+/// Posts a receive into bytes of the host's, if no message has come early.
+#[inline(always)]
+fn post(
+    entered: &mut Entered<'_>,
+    (buffer, count): (Bytes, usize),
+    (tag, mask): (u64, u64),
+    param: Param,
+) -> Option<Handle> {
+    if !param.is_plain_without(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL)
+        || isize::try_from(count).is_err()
+        || entered.0.context.has_cuda
+        || entered.engine.has_unexpected()
+    {
+        return None;
+    }
+    entered.start_pending::<TagAndLength>(
+        (param, tag, buffer.range(count)),
+        #[inline(always)]
+        |engine, receive| engine.post(mask, receive),
+    )
 }
 
 #[inline(never)]
@@ -94,6 +119,9 @@ extern "C" fn receive_any(
     param: Param,
 ) -> StatusPtr {
     let mut entered = worker.enter();
+    if let Some(handle) = post(&mut entered, (buffer, count), (tag, mask), param) {
+        return handle.into();
+    }
     if param.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) && !entered.engine.tag_is_at_hand(tag, mask) {
         return Status::NoResource.into();
     }

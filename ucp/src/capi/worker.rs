@@ -6,8 +6,6 @@ use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
 
-use parking_lot::lock_api::RawReentrantMutex;
-use parking_lot::{RawMutex, RawThreadId};
 use rustc_hash::FxHashMap;
 use ucs::slab::Key;
 use ucs::sys::{ChildHook, Origin};
@@ -20,6 +18,7 @@ use super::args::{Out, Packed, Stream, name_from, status_of};
 use super::context::Context;
 use super::endpoint::Endpoint;
 use super::listener::Listener;
+use super::lock::Lock;
 use super::progress::Sleep;
 use super::request::MAX_DESCRIPTION;
 use super::slot::Slots;
@@ -37,8 +36,7 @@ pub(super) struct Worker {
     fork_hook: Option<ChildHook>,
     origin: Origin,
     inner: UnsafeCell<Inner>,
-    /// Recursive, because callbacks call back in.
-    lock: RawReentrantMutex<RawMutex, RawThreadId>,
+    lock: Lock,
     pub(super) context: Context,
     pub(super) sleep: Option<Sleep>,
     pub(super) max_am_header: usize,
@@ -88,24 +86,12 @@ impl Worker {
     }
 
     /// Enters a worker that needs no lock, and so has nothing to do on leaving either.
-    #[inline(always)]
-    pub(super) fn unlocked(&self) -> Option<ManuallyDrop<Entered<'_>>> {
-        (!self.is_shared.get()).then(|| ManuallyDrop::new(Entered(self)))
-    }
-
-    /// Whether it needs no lock, and no buffer can be a device's.
     ///
     /// Each common call then tries a few instructions of its own, and leaves the rest to an
     /// `extern "C"` function that it can jump to with its arguments in place.
     #[inline(always)]
-    pub(super) fn is_ordinary(&self) -> bool {
-        !self.is_shared.get() && !self.context.has_cuda
-    }
-
-    /// Enters such a worker.
-    #[inline(always)]
-    pub(super) fn ordinary(&self) -> Option<ManuallyDrop<Entered<'_>>> {
-        self.is_ordinary().then(|| ManuallyDrop::new(Entered(self)))
+    pub(super) fn unlocked(&self) -> Option<ManuallyDrop<Entered<'_>>> {
+        (!self.is_shared.get()).then(|| ManuallyDrop::new(Entered(self)))
     }
 
     #[cold]
@@ -193,7 +179,7 @@ extern "C" fn ucp_worker_create(
             is_shared: Cell::new(thread_mode == UCS_THREAD_MODE_MULTI),
             fork_hook: None,
             origin: Origin::here(),
-            lock: RawReentrantMutex::INIT,
+            lock: Lock::INIT,
             context: context.clone(),
             sleep: wakeup.then(|| Sleep::new(&engine, params)).transpose()?,
             max_am_header: engine.max_am_header(),

@@ -7,6 +7,7 @@ mod close;
 mod endpoint;
 mod fork;
 mod lifecycle;
+mod linger;
 mod link;
 mod outlet;
 mod receive;
@@ -71,6 +72,7 @@ pub(crate) struct Engine {
     pub(crate) interfaces: Vec<Interface>,
     pub(crate) ports: Vec<Port>,
     pacer: Pacer,
+    patience: linger::Patience,
     /// Set whenever one of the next three gives a round more to do than skimming.
     has_chores: bool,
     /// By index, modulo 64, the interfaces that this round has to poll.
@@ -150,6 +152,7 @@ impl Engine {
             interfaces,
             ports,
             pacer: Pacer::default(),
+            patience: Default::default(),
             has_chores: false,
             unskimmed: 0,
             serviced_at: None,

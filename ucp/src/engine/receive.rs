@@ -53,22 +53,29 @@ impl State {
         mut inlet: Inlet<'_>,
         count: &mut usize,
     ) -> bool {
-        let (endpoint, end, had_posted) = (inlet.endpoint(), *count + TURN, self.tags.has_posted());
+        let (end, had_posted) = (*count + TURN, self.tags.has_posted());
         loop {
             *count += match inlet.next_id() {
-                Eager::ID => self.take_tagged_burst(&mut inlet, end - *count),
+                Eager::ID if self.tags.has_several_fresh() => {
+                    self.take_tagged_burst(&mut inlet, end - *count)
+                }
                 AmBrief::ID => self.take_active_burst(interface, &mut inlet, end - *count),
                 _ => 0,
             };
-            // The user is likely to post another before the next call, which spares a copy.
-            let has_run_out = had_posted && !self.tags.has_posted();
-            if *count == end || has_run_out {
+            // Once the receives have run out, the user is likely to post another before the next
+            // call, which spares a copy.
+            let is_over =
+                |state: &Self, count| count == end || had_posted && !state.tags.has_posted();
+            if is_over(self, *count) {
                 return true;
             }
-            if !inlet.offer(|id, data| self.on_message(interface, endpoint, id, data)) {
+            if !self.take_one(interface, inlet.reborrow()) {
                 return false;
             }
             *count += 1;
+            if is_over(self, *count) {
+                return true;
+            }
         }
     }
 

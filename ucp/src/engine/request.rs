@@ -381,6 +381,11 @@ impl Queue {
         self.0.is_none()
     }
 
+    #[inline(always)]
+    pub(crate) fn has_several(&self) -> bool {
+        self.0.is_some_and(|(first, last)| first != last)
+    }
+
     #[inline]
     pub(crate) fn push(&mut self, mut request: Active) {
         request.next = None;

@@ -9,9 +9,11 @@ use crate::wire::{EagerSync, MAX_HEADER};
 use crate::{Config, RndvScheme};
 
 /// What an eager message is expected to cost beyond its transfer: one in five arrives before its
-/// receive and is copied again at 40 GB/s. This puts the thresholds where tag_lat and tag_bw
+/// receive and is copied again at 8 GB/s. This puts the thresholds where tag_lat and tag_bw
 /// cross over between UCX_RNDV_THRESH=inf and 0.
-const UNEXPECTED_COPY: Cost = Cost::new(0.0, 200.0);
+const UNEXPECTED_COPY: Cost = Cost::new(0.0, 40.0);
+/// What the two workers spend on a rendezvous: tag_lat with UCX_RNDV_THRESH=0, less the round trip.
+const RENDEZVOUS_NS: f64 = 1500.0;
 /// The largest message sent eagerly unless the user says so. Unexpected ones take memory.
 const MAX_AUTO_EAGER: usize = 256 << 10;
 
@@ -78,14 +80,18 @@ impl<'a> Model<'a> {
             _ if source == Source::Imported => 0,
             Delivery::Plain => limit,
             Delivery::Synchronous => limit.min(main.am.copy.max - EagerSync::SIZE + 1),
-            Delivery::Announced => 0,
+            Delivery::Announced | Delivery::Crossing => 0,
         };
         let rndv_start = if self.threshold.is_some() { eager_end } else { 0 };
-        let round_trip = Cost::fixed(2.0 * (main.latency_ns + main.am.copy.cost.fixed));
+        let round_trip =
+            Cost::fixed(RENDEZVOUS_NS + 2.0 * (main.latency_ns + main.am.copy.cost.fixed));
         let reads =
             (0..self.lanes.len()).filter_map(|lane| Some((lane, self.read_cost(lane, source)?)));
         let must_read = self.scheme == RndvScheme::Get || source == Source::Imported;
         let may_stream = !must_read || reads.clone().next().is_none();
+
+        // A local stream is copied by both sides at once, unless both have other copying to do.
+        let serial_copies = f64::from(delivery == Delivery::Crossing && !self.lanes[0].is_network);
 
         let mut row = Row::default();
         let zcopy_from = if source == Source::Packed { usize::MAX } else { self.zcopy_from };
@@ -97,6 +103,7 @@ impl<'a> Model<'a> {
         {
             row.consider(Protocol::Eager, start, end.min(eager_end), cost + UNEXPECTED_COPY);
             if may_stream {
+                let cost = cost + Cost { fixed: 0.0, per_byte: cost.per_byte * serial_copies };
                 row.consider(Protocol::Stream, start.max(rndv_start), end, cost + round_trip);
             }
         }

@@ -44,6 +44,11 @@ pub(crate) struct Tags {
 
 impl Tags {
     #[inline(always)]
+    pub(crate) fn has_several_fresh(&self) -> bool {
+        self.fresh.has_several()
+    }
+
+    #[inline(always)]
     pub(crate) fn has_posted(&self) -> bool {
         !self.fresh.is_empty() || self.matcher.has_posted()
     }

@@ -33,8 +33,8 @@ pub fn without_signals<T>(spawn: impl FnOnce() -> T) -> T {
 /// library's lock, which a child of `fork` may have inherited held.
 pub(crate) fn write_stderr(mut bytes: &[u8]) {
     let stderr = std::io::stderr();
-    // SAFETY: each call is given whole sets, and no place for details.
     blocking(
+        // SAFETY: each call is given whole sets, and no place for details.
         |set| _ = unsafe { libc::sigaddset(set, libc::SIGPIPE) },
         |pipe| {
             // SAFETY: as above.

@@ -152,7 +152,7 @@ impl MemoryDomain for CmaDomain {
 
     fn open_interface(&self, device: &Device, _: &InterfaceParams) -> Result<Interface> {
         // Cost: `uct_perftest --pair -x cma -t get_bw -D zcopy`.
-        let mode = Mode { max: MAX_TRANSFER, cost: Cost::new(2000.0, 13.0) };
+        let mode = Mode { max: MAX_TRANSFER, cost: Cost::new(2000.0, 6.0) };
         let operation = Operation { copy: mode, zcopy: mode };
         let capabilities = Capabilities {
             put: operation,

@@ -157,7 +157,7 @@ impl Capabilities {
     /// thread's own loads and stores.
     pub(crate) fn of_direct_access(messages: Mode, latency_ns: f64) -> Self {
         // Cost: `uct_perftest --pair -x shm -t get_bw`.
-        let direct = Mode { max: usize::MAX, cost: Cost::new(20.0, 45.0) };
+        let direct = Mode { max: usize::MAX, cost: Cost::new(20.0, 15.0) };
         let direct = Operation { copy: direct, zcopy: direct };
         Self {
             am: Operation { copy: messages, zcopy: Mode::default() },

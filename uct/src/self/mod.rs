@@ -65,7 +65,7 @@ impl MemoryDomain for SelfComponent {
 
     fn open_interface(&self, device: &Device, _: &InterfaceParams) -> Result<Interface> {
         // Costs: `uct_perftest -l -x self -t am_bw`.
-        let messages = Mode { max: MAX_MESSAGE, cost: Cost::new(15.0, 22.0) };
+        let messages = Mode { max: MAX_MESSAGE, cost: Cost::new(15.0, 7.5) };
         let capabilities = Capabilities::of_direct_access(messages, 20.0);
         let transport = Loopback { id: ucs::sys::random(), ..Loopback::default() };
         Ok(Interface::of(device, capabilities, AnyTransport::Loopback(transport)))

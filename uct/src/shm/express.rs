@@ -67,6 +67,12 @@ pub struct Inlet<'a> {
 }
 
 impl Inlet<'_> {
+    /// The same inlet, for a shorter time.
+    #[inline(always)]
+    pub fn reborrow(&mut self) -> Inlet<'_> {
+        Inlet { channel: self.channel, key: self.key }
+    }
+
     /// Whose they are.
     #[inline(always)]
     pub fn endpoint(&self) -> Endpoint {

@@ -109,7 +109,7 @@ impl MemoryDomain for ShmDomain {
 
     fn open_interface(&self, device: &Device, params: &InterfaceParams) -> Result<Interface> {
         // Costs: `uct_perftest --pair -x shm` with am_bw and am_lat.
-        let messages = Mode { max: MAX_MESSAGE, cost: Cost::new(20.0, 25.0) };
+        let messages = Mode { max: MAX_MESSAGE, cost: Cost::new(20.0, 7.5) };
         let capabilities = Capabilities::of_direct_access(messages, 150.0);
         Ok(Interface::of(device, capabilities, AnyTransport::Shm(Shm::new(&self.0, params)?)))
     }

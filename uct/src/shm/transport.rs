@@ -366,7 +366,7 @@ impl Shm {
         channel.tx.push(id, len, pack);
         channel.announce_if_needed();
         let next_line = channel.tx.next_line();
-        if len < LINE {
+        if len <= 2 * LINE - size_of::<u64>() {
             self.foresight.next_line.note_send(next_line);
         } else {
             self.foresight.note_long_send(endpoint.0, len);
@@ -428,7 +428,7 @@ impl Shm {
             return Sighting::Unknown;
         }
         for &key in &self.watched.keys {
-            if self.channels.get(key).is_some_and(|channel| !channel.rx.is_empty()) {
+            if self.channels.get(key).is_some_and(|channel| channel.rx.watch()) {
                 self.foresight.next_line.note_arrival();
                 let inlet = self.channels.get_mut(key).map(|channel| Inlet { channel, key });
                 return inlet.map_or(Sighting::Unknown, Sighting::Messages);

@@ -34,7 +34,7 @@ fn guest(settings: &str, channel: &mut Channel) {
 /// Has the peer with this `number` join, work out, and stay with transfers under way both ways.
 fn welcome(worker: &Worker, listener: &Listener, number: usize) -> impl FnOnce(&Worker) + use<> {
     let mut child = Child::start(guest, ["", "TLS=tcp"][number % 2]);
-    let peer = if number / 2 % 2 == 0 {
+    let peer = if (number / 2).is_multiple_of(2) {
         child.tell("by address");
         meet(worker, &mut child)
     } else {

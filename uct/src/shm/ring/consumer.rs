@@ -100,6 +100,17 @@ impl<M: RingMemory> Consumer<M> {
         self.peek().is_none()
     }
 
+    /// Whether there is something, for a caller that spins on this. A record's second line then
+    /// comes with its first, which gains tag_lat a fifth at 64 bytes.
+    #[inline(always)]
+    pub fn watch(&self) -> bool {
+        // SAFETY: it is a line of the ring.
+        prefetch::for_read(
+            std::ptr::from_ref(unsafe { self.memory.header(self.offset) }).addr() + LINE,
+        );
+        !self.is_empty()
+    }
+
     /// Takes the next record.
     #[inline(always)]
     pub fn fetch(&mut self) -> Fetched<'_> {
