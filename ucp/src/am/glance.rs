@@ -1,19 +1,22 @@
-//! The short way for short active messages, to a handler that does not keep them.
+//! The short way for short active messages.
 //!
 //! Such a message is copied to one buffer, shown to its handler within the same progress call, and
-//! gone. It needs no arrival, and no place in the budget for unexpected messages. One goes this way
-//! only while no notice waits, so all of them are older than any notice.
+//! gone. It needs no arrival, and no place in the budget for unexpected messages unless the handler
+//! keeps it. One goes this way only while no notice waits, so all are older than any notice.
 #![allow(unsafe_code)]
-#![cfg_attr(not(feature = "capi"), allow(dead_code))]
+
+use std::mem::MaybeUninit;
 
 use ucs::slab::Key;
 use uct::{Inlet, IoVec, Outbox};
 
 use crate::wire::{AmBrief, AmWord, Header};
 
-const ROOM: usize = 64 << 10;
+pub(crate) const ROOM: usize = 64 << 10;
+/// How many there is room for.
+pub(crate) const MOST: usize = ROOM / size_of::<Glance>();
 /// Longer ones gain little, and would take the room of many.
-const MAX_LEN: usize = 1024;
+pub(crate) const MAX_LEN: usize = 1024;
 /// What the address of each payload is a multiple of.
 pub(crate) const ALIGNMENT: usize = align_of::<Glance>();
 
@@ -29,10 +32,38 @@ pub(crate) struct Glance {
     next: usize,
 }
 
+type Bytes = [MaybeUninit<u8>; Copied::MAX_LEN];
+
+/// A message with a copy of its bytes.
+pub(crate) struct Copied {
+    pub(crate) glance: Glance,
+    bytes: Bytes,
+}
+
+impl Copied {
+    pub(crate) const MAX_LEN: usize = Outbox::MAX_PAYLOAD;
+
+    /// Its header and its payload.
+    #[inline(always)]
+    pub(crate) fn parts(&self) -> (&[u8], &[u8]) {
+        let header_len = usize::from(AmWord::from_bits(self.glance.word).header_len);
+        // SAFETY: that many were stored.
+        unsafe { self.bytes[..self.len()].assume_init_ref() }.split_at(header_len)
+    }
+
+    /// The length of both.
+    #[inline(always)]
+    pub(crate) fn len(&self) -> usize {
+        usize::from(AmWord::from_bits(self.glance.word).header_len) + self.glance.len as usize
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct Glances {
     /// By id, whether its handler takes them.
     ids: Vec<bool>,
+    /// The longest, header included, that the front takes.
+    max_len: usize,
     /// Only its spare capacity is used, and never moves, since a handler may make progress.
     room: Vec<u64>,
     /// The offsets of the next one to show, and of the next to be stored.
@@ -41,7 +72,10 @@ pub(crate) struct Glances {
 }
 
 impl Glances {
-    pub(crate) fn allow(&mut self, id: u16, is_allowed: bool) {
+    /// Says whether those for `id` go this way. The front takes up to `max_len` bytes, which is at
+    /// least what an outbox sends.
+    pub(crate) fn allow(&mut self, id: u16, is_allowed: bool, max_len: usize) {
+        self.max_len = max_len.clamp(Outbox::MAX_PAYLOAD, MAX_LEN);
         self.room.reserve_exact(ROOM / size_of::<u64>());
         self.ids.resize(self.ids.len().max(usize::from(id) + 1), false);
         self.ids[usize::from(id)] = is_allowed;
@@ -69,7 +103,7 @@ impl Glances {
         let (id, place) = (AmWord::from_bits(word).id, self.used);
         let Some(len) = bytes.len().checked_sub(header_len) else { return false };
         if self.ids.get(usize::from(id)) != Some(&true)
-            || bytes.len() > MAX_LEN
+            || bytes.len() > self.max_len
             || place > LAST_PLACE
         {
             return false;
@@ -119,6 +153,7 @@ impl Glances {
     }
 
     /// Whether a brief message with this word has no header, and a handler that takes glances.
+    #[cfg(feature = "capi")]
     #[inline(always)]
     pub(crate) fn takes_bare(&self, word: u64) -> bool {
         is_for(&self.ids, word)
@@ -139,7 +174,20 @@ impl Glances {
         Some((glance, [header, IoVec { base: self.at(start), len }]))
     }
 
-    /// Every message has been shown, and no handler is running.
+    /// Like [`next`](Self::next), for a front that takes no more than [`Copied`] holds.
+    #[inline(always)]
+    pub(crate) fn next_copy(&mut self) -> Option<Copied> {
+        let next = self.next();
+        if self.shown == self.used {
+            self.clear();
+        }
+        let (glance, [header, _]) = next?;
+        // SAFETY: both ways of storing leave that much of the room after the start of a message.
+        let bytes = unsafe { header.base.cast::<Bytes>().read() };
+        Some(Copied { glance, bytes })
+    }
+
+    /// Every message has been shown, and nothing refers to one.
     #[inline(always)]
     pub(crate) fn clear(&mut self) {
         (self.shown, self.used) = (0, 0);

@@ -73,17 +73,6 @@ impl State {
         Ok(key)
     }
 
-    fn record_whole_am(
-        &mut self,
-        from: (Key, u64),
-        word: u64,
-        (header, payload): (&[u8], &[u8]),
-    ) -> Result<Notice, Violation> {
-        let info = TagInfo { tag: word, len: payload.len() };
-        self.record_am(from, info, (header, payload, info.len), Pending::Nothing)
-            .map(Notice::Message)
-    }
-
     /// Takes up to `most` short messages with no header the short way, and returns how many.
     #[inline(never)]
     pub(crate) fn take_active_burst(
@@ -104,10 +93,8 @@ impl State {
             #[allow(unsafe_code)]
             let parts =
                 parts.map(|part| unsafe { std::slice::from_raw_parts(part.base, part.len) });
-            match self.record_whole_am((glance.link, glance.pair), glance.word, parts.into()) {
-                Ok(notice) => self.notices.push_front(notice),
-                Err(Violation(why)) => log!(Warn, "dropped an active message that {why}"),
-            }
+            let key = self.record_glance(glance, parts);
+            self.notices.push_front(Notice::Message(key));
         }
     }
 
@@ -118,12 +105,14 @@ impl State {
         (word, pair): (u64, u64),
         bytes: &[u8],
     ) -> Result<(), Violation> {
-        let parts = split_header(word, bytes)?;
+        let (header, payload) = split_header(word, bytes)?;
         if !(self.notices.is_empty()
-            && self.handlers.glances.store(link, (word, pair), (parts.0.len(), bytes)))
+            && self.handlers.glances.store(link, (word, pair), (header.len(), bytes)))
         {
-            let notice = self.record_whole_am((link, pair), word, parts)?;
-            self.notices.push_back(notice);
+            let info = TagInfo { tag: word, len: payload.len() };
+            let parts = (header, payload, info.len);
+            let key = self.record_am((link, pair), info, parts, Pending::Nothing)?;
+            self.notices.push_back(Notice::Message(key));
         }
         Ok(())
     }
@@ -301,6 +290,13 @@ impl Engine {
             arrival.bytes = payload;
         }
         self.deliver(message.arrival, receive);
+    }
+
+    /// Likewise for a glance, of which the front has the `payload`.
+    pub(crate) fn am_receive_glance(&mut self, payload: &[u8], mut receive: Active) {
+        receive.len = payload.len();
+        receive.unpack(0, payload);
+        self.state.work.finish(receive);
     }
 
     /// Discards `message`. If its sender waits, the send completes.

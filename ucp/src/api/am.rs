@@ -9,9 +9,12 @@ use ucs::Result;
 use super::completion::State;
 use super::shared::Shared;
 use super::slot::Handle;
+use super::waiters::OnDrop;
 use super::{Endpoint, ReadRequest, RecvBuffer, SendBuffer, SendRequest, Worker};
 use crate::am::Incoming;
+use crate::am::glance::{Copied, Glance};
 use crate::engine::{Topic, Urge};
+use crate::message::flow::OVERHEAD;
 use crate::wire::{AmBrief, AmWord, Header};
 
 /// The protocol of an active message. By default it is chosen by size.
@@ -74,13 +77,19 @@ impl Worker {
     pub fn set_am_handler(&self, id: u16, handler: impl FnMut(AmMessage) + 'static) {
         let _replaced =
             self.shared.am_handlers.borrow_mut().insert(id, Rc::new(RefCell::new(handler)));
-        self.shared.engine.borrow_mut().set_am_handled(id, true);
+        self.set_am_handled(id, true);
     }
 
     /// Has the messages for `id` wait for a later handler, or to be [claimed](Self::am_claim).
     pub fn remove_am_handler(&self, id: u16) {
-        self.shared.engine.borrow_mut().set_am_handled(id, false);
+        self.set_am_handled(id, false);
         let _removed = self.shared.am_handlers.borrow_mut().remove(&id);
+    }
+
+    fn set_am_handled(&self, id: u16, is_handled: bool) {
+        let mut engine = self.shared.engine.borrow_mut();
+        engine.state.handlers.glances.allow(id, is_handled, Copied::MAX_LEN);
+        engine.set_am_handled(id, is_handled);
     }
 
     /// Takes the oldest message for `id` that waits because there is no handler. Makes no progress.
@@ -107,48 +116,92 @@ impl Worker {
 /// Dropping it discards the payload, and lets the send complete.
 pub struct AmMessage {
     worker: Rc<Shared>,
-    /// `None` once the engine has it back.
-    incoming: Option<Incoming>,
+    body: Body,
+}
+
+enum Body {
+    /// The budget counts it only once its handler has returned and left it alive. Until then
+    /// `Shared::showing` has this number.
+    Glance(Copied, u64),
+    Arrival(Incoming),
+    /// The engine has it back.
+    Gone,
+}
+
+impl Shared {
+    /// Gives a glance to its handler.
+    #[inline(always)]
+    pub(super) fn show_glance(self: &Rc<Self>, copied: Copied) {
+        let (Glance { link, word, .. }, len) = (copied.glance, copied.len());
+        let number = self.waiters.next_number();
+        self.showing.set(Some(number));
+        let _count_if_kept = OnDrop(|| {
+            if self.showing.take().is_some() {
+                self.with_engine(|engine| engine.state.charge_late(link, len));
+            }
+        });
+        let message = AmMessage { worker: self.clone(), body: Body::Glance(copied, number) };
+        self.show(AmWord::from_bits(word).id, message);
+    }
+
+    #[inline(always)]
+    pub(super) fn show(&self, id: u16, message: AmMessage) {
+        let handler = self.am_handlers.borrow().get(&id).cloned();
+        if let Some(handler) = handler {
+            handler.borrow_mut()(message);
+        }
+    }
 }
 
 impl AmMessage {
     #[inline]
     pub(super) fn new(worker: Rc<Shared>, incoming: Incoming) -> Self {
-        Self { worker, incoming: Some(incoming) }
+        Self { worker, body: Body::Arrival(incoming) }
     }
 
-    #[inline]
-    fn incoming(&self) -> &Incoming {
-        self.incoming.as_ref().expect("the engine has it back only as it is dropped")
+    #[inline(always)]
+    fn read<'a, T>(
+        &'a self,
+        of_glance: impl FnOnce(&'a Copied) -> T,
+        of_arrival: impl FnOnce(&'a Incoming) -> T,
+    ) -> T {
+        match &self.body {
+            Body::Glance(copied, _) => of_glance(copied),
+            Body::Arrival(incoming) => of_arrival(incoming),
+            Body::Gone => unreachable!("the engine has it back only as it is dropped"),
+        }
     }
 
     /// The id that it was sent to.
     pub fn id(&self) -> u16 {
-        self.incoming().word.id
+        self.read(|copied| AmWord::from_bits(copied.glance.word), |incoming| incoming.word).id
     }
 
     /// Its header.
     #[inline]
     pub fn header(&self) -> &[u8] {
-        &self.incoming().header
+        self.read(|copied| copied.parts().0, |incoming| &incoming.header)
     }
 
     /// Its payload, unless that is still at the sender and needs [`recv`](Self::recv).
     #[inline]
     pub fn payload(&self) -> Option<&[u8]> {
-        self.incoming().payload.as_deref()
+        self.read(|copied| Some(copied.parts().1), |incoming| incoming.payload.as_deref())
     }
 
     /// The length of its payload.
     #[inline]
     pub fn payload_len(&self) -> usize {
-        self.incoming().len
+        self.read(|copied| copied.parts().1.len(), |incoming| incoming.len)
     }
 
     /// An endpoint to its sender: our half of the pair if we have one, or else one that lasts as
     /// long as the sender's.
     pub fn reply_endpoint(&self) -> Endpoint {
-        let Incoming { link, pair, .. } = *self.incoming();
+        let (link, pair) = self.read(
+            |Copied { glance, .. }| (glance.link, glance.pair),
+            |incoming| (incoming.link, incoming.pair),
+        );
         let key = self.worker.engine.borrow_mut().state.reply_endpoint(link, pair);
         Endpoint::new(&self.worker, key)
     }
@@ -157,17 +210,36 @@ impl AmMessage {
     /// `Truncated`. If the request is dropped, the payload is lost.
     pub fn recv<B: RecvBuffer>(mut self, buffer: B) -> ReadRequest<B> {
         let (handle, receive) = Handle::receiving(&self.worker, 0, buffer);
-        let incoming = self.incoming.take().expect("a message is received once");
-        self.worker.with_engine(|engine| engine.am_receive(incoming, receive));
+        if let Body::Glance(copied, _) = &self.body {
+            self.worker.with_engine(|engine| engine.am_receive_glance(copied.parts().1, receive));
+        } else if let Body::Arrival(incoming) = std::mem::replace(&mut self.body, Body::Gone) {
+            self.worker.with_engine(|engine| engine.am_receive(incoming, receive));
+        }
         ReadRequest::started(handle)
+    }
+
+    #[inline(never)]
+    fn release(&mut self) {
+        match std::mem::replace(&mut self.body, Body::Gone) {
+            Body::Glance(copied, _) => self.worker.with_engine(|engine| {
+                engine.state.refund(copied.glance.link, copied.len() + OVERHEAD);
+            }),
+            Body::Arrival(incoming) => {
+                self.worker.with_engine(|engine| engine.am_release(incoming));
+            }
+            Body::Gone => {}
+        }
     }
 }
 
 impl Drop for AmMessage {
     #[inline]
     fn drop(&mut self) {
-        if let Some(incoming) = self.incoming.take() {
-            self.worker.with_engine(|engine| engine.am_release(incoming));
+        match self.body {
+            Body::Glance(_, number) if self.worker.showing.get() == Some(number) => {
+                self.worker.showing.set(None);
+            }
+            _ => self.release(),
         }
     }
 }

@@ -28,6 +28,8 @@ pub(super) struct Shared {
     in_callback: Cell<bool>,
     in_handler: Cell<bool>,
     pub(super) am_handlers: RefCell<FxHashMap<u16, AmHandler>>,
+    /// The number of the glance whose handler is running, unless that has dropped it.
+    pub(super) showing: Cell<Option<u64>>,
     pub(super) error_handlers: RefCell<FxHashMap<Key, ErrorHandler>>,
     pub(super) waiters: Waiters,
     pub(super) context: Context,
@@ -57,6 +59,7 @@ impl Shared {
             in_callback: Cell::new(false),
             in_handler: Cell::new(false),
             am_handlers: RefCell::default(),
+            showing: Cell::new(None),
             error_handlers: RefCell::default(),
             waiters: Waiters::default(),
             context,
@@ -88,9 +91,9 @@ impl Shared {
 
     #[inline(never)]
     pub(super) fn progress(self: &Rc<Self>) -> usize {
-        let (count, has_notices) =
-            self.with_engine(|engine| (engine.progress(), !engine.state.notices.is_empty()));
-        if has_notices { count + self.run_handlers() } else { count }
+        let (count, has_news) =
+            self.with_engine(|engine| (engine.progress(), engine.state.has_news()));
+        if has_news { count + self.run_handlers() } else { count }
     }
 
     /// Polls for a moment, and says whether that found work. The user's code waits for progress.
@@ -108,16 +111,18 @@ impl Shared {
         let mut count = 0;
         loop {
             let mut engine = self.engine.borrow_mut();
+            if let Some(copied) = engine.state.handlers.glances.next_copy() {
+                drop(engine);
+                self.show_glance(copied);
+                count += 1;
+                continue;
+            }
             match engine.state.notices.pop_front() {
                 None => return count,
                 Some(Notice::Message(arrival)) => {
                     let Some(message) = engine.am_take(arrival) else { continue };
                     drop(engine);
-                    let handler = self.am_handlers.borrow().get(&message.word.id).cloned();
-                    let message = AmMessage::new(self.clone(), message);
-                    if let Some(handler) = handler {
-                        handler.borrow_mut()(message);
-                    }
+                    self.show(message.word.id, AmMessage::new(self.clone(), message));
                 }
                 Some(Notice::EndpointFailed(key)) => {
                     let error = engine.state.endpoints.get(key).and_then(|e| e.error().cloned());

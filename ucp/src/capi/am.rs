@@ -15,7 +15,7 @@ use super::endpoint::Endpoint;
 use super::request::Length;
 use super::worker::{Entered, Worker};
 use crate::am::Incoming;
-use crate::am::glance::{ALIGNMENT, Glance};
+use crate::am::glance::{ALIGNMENT, Glance, MAX_LEN};
 use crate::engine::Urge;
 use crate::wire::{AmBrief, AmWord, Header};
 
@@ -187,7 +187,7 @@ impl Entered<'_> {
         let takes_glances = handler.is_some()
             && flags & UCP_AM_FLAG_PERSISTENT_DATA == 0
             && self.inbound.alignment <= ALIGNMENT;
-        self.engine.state.handlers.glances.allow(id, takes_glances);
+        self.engine.state.handlers.glances.allow(id, takes_glances, MAX_LEN);
         let (handlers, index) = (&mut self.inbound.handlers, usize::from(id));
         handlers.resize(handlers.len().max(index + 1), None);
         handlers[index] = handler;

@@ -131,6 +131,8 @@ impl Endpoint {
         inline: impl FnOnce(&mut Engine, Key, &[u8]) -> Option<Started>,
         submit: impl FnOnce(&mut Engine, Key, Active),
     ) -> StatusPtr {
+        // A message to the worker itself raises no event.
+        worker.rouse();
         if let Some((link, memory)) = self.shortcut(param, buffer) {
             // SAFETY: that is the length of the client's buffer.
             match inline(&mut worker.engine, link, unsafe { buffer.0.slice(memory.len) }) {

@@ -188,7 +188,7 @@ fn progress_entered(worker: &Worker) -> c_uint {
     match entered.engine.look() {
         Sighted::Nothing => 0,
         Sighted::Leisure(interface) => use_spare_time(worker, interface),
-        Sighted::Messages(interface, inlet, _) => match inlet.next_id() {
+        Sighted::Messages(interface, mut inlet, _) => match inlet.next_id() {
             Eager::ID => take_tagged(worker, interface, inlet),
             AmBrief::ID => take_active(worker, interface, inlet),
             _ => take_one(worker, interface, inlet),
@@ -197,8 +197,8 @@ fn progress_entered(worker: &Worker) -> c_uint {
     }
 }
 
-// The rest of a progress call, by a thread that has entered the worker. An inlet's memory is apart from the
-// worker's own, and is not used once a callback has been called.
+// The rest of a progress call, by a thread that has entered the worker. An inlet's memory is apart
+// from the worker's own, and is not used once a callback has been called.
 
 #[inline(never)]
 #[allow(improper_ctypes_definitions)]
@@ -260,8 +260,9 @@ extern "C" fn make_round(worker: &Worker) -> c_uint {
 extern "C" fn progress_locked(worker: &Worker) -> c_uint {
     let mut worker = worker.enter();
     let count = progress_entered(worker.0);
-    if count > 0 {
-        // This thread may have taken the event that another is waiting for.
+    // This thread may have taken the event that another is waiting for, and has at least disarmed
+    // the transports. Rousing for that alone would have two waiters keep each other awake.
+    if worker.is_armed && (count > 0 || !worker.engine.arm().unwrap_or(false)) {
         worker.rouse();
     }
     count

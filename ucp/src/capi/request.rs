@@ -224,7 +224,8 @@ impl Entered<'_> {
         StatusPtr::status(status)
     }
 
-    /// Starts an operation that only has a status, and that needs progress unless it is done.
+    /// Starts an operation that only has a status. Even if it is done, it may leave work for
+    /// progress.
     #[inline(always)]
     pub(super) fn start(
         &mut self,
@@ -232,9 +233,7 @@ impl Entered<'_> {
         submit: impl FnOnce(&mut Engine, Active),
     ) -> StatusPtr {
         let started = self.start_with::<OnlyStatus>(what, submit, drop);
-        if started.request().is_some() {
-            self.rouse();
-        }
+        self.rouse();
         started
     }
 

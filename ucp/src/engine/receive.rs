@@ -124,7 +124,7 @@ impl State {
     }
 
     #[cold]
-    fn punish(&mut self, link: Key, Violation(what): Violation) {
+    pub(crate) fn punish(&mut self, link: Key, Violation(what): Violation) {
         let error = error!(Io, "the peer sent a malformed message: it {what}");
         self.work.schedule(Task::Fail(link, error));
     }

@@ -3,6 +3,7 @@
 use uct::{Inlet, Sighting};
 
 use super::{Engine, State};
+use crate::wire::{AmBrief, Header};
 
 /// What a [`look`](Engine::look) has found.
 pub(crate) enum Sighted<'a> {
@@ -23,8 +24,10 @@ impl Engine {
         match self.look() {
             Sighted::Nothing => 0,
             Sighted::Leisure(index) => self.use_spare_time(index),
-            Sighted::Messages(index, inlet, state) => {
-                let is_taken = state.take_one(index, inlet);
+            Sighted::Messages(index, mut inlet, state) => {
+                let is_taken = inlet.next_id() == AmBrief::ID
+                    && state.take_active_burst(index, &mut inlet, 1) > 0
+                    || state.take_one(index, inlet);
                 self.after_one(is_taken)
             }
             Sighted::Unknown => self.round(),
@@ -44,17 +47,18 @@ impl Engine {
         if self.has_chores || self.state.work.pending || !self.pacer.skip() {
             return Sighted::Unknown;
         }
+        let mut sighted = Sighted::Nothing;
         for (index, interface) in self.interfaces.iter_mut().enumerate() {
             match interface.look() {
                 Sighting::Nothing => {}
-                Sighting::Leisure => return Sighted::Leisure(index),
+                Sighting::Leisure => sighted = Sighted::Leisure(index),
                 Sighting::Messages(inlet) => {
                     return Sighted::Messages(index, inlet, &mut self.state);
                 }
                 Sighting::Unknown => return Sighted::Unknown,
             }
         }
-        Sighted::Nothing
+        sighted
     }
 
     /// Ends a call whose look has found messages.

@@ -4,6 +4,7 @@ use ucs::slab::Key;
 use ucs::{Error, Status};
 
 use crate::TagInfo;
+use crate::am::glance::Glance;
 use crate::data::Datatype;
 use crate::engine::{Active, Engine, Line, Link, Sequel, State, Step, Task, Violation};
 use crate::wire::{Ack, Frame};
@@ -64,6 +65,15 @@ impl State {
         }
         let bytes = self.work.spares.copy_of(bytes);
         Ok(self.arrivals.insert(Arrival { info, bytes, pending, link, cost, am: None }))
+    }
+
+    /// Records a whole active message that was taken in as a glance.
+    pub(crate) fn record_glance(&mut self, glance: Glance, [header, payload]: [&[u8]; 2]) -> Key {
+        let Glance { link, pair, word, .. } = glance;
+        let cost = self.charge_late(link, header.len() + payload.len());
+        let (info, spares) = (TagInfo { tag: word, len: payload.len() }, &mut self.work.spares);
+        let (bytes, am) = (spares.copy_of(payload), Some((spares.copy_of(header), pair)));
+        self.arrivals.insert(Arrival { info, bytes, pending: Pending::Nothing, link, cost, am })
     }
 
     /// Whether receiving an arrival takes only a copy.

@@ -12,11 +12,12 @@ use ucs::log;
 use ucs::slab::Key;
 
 use crate::Config;
+use crate::am::glance;
 use crate::engine::{Engine, State, Task, Timer, Violation};
 use crate::wire::{Ask, Frame, Grant, Relief};
 
 /// What keeping a message takes, beside its bytes.
-pub(super) const OVERHEAD: usize = 256;
+pub(crate) const OVERHEAD: usize = 256;
 /// What each peer may always have kept here, and what it starts with.
 pub(super) const MINIMUM: usize = 128 << 10;
 /// The most that one grant gives for payloads, and for headers alone.
@@ -33,6 +34,8 @@ const BRISK_PERIOD: Duration = Duration::from_millis(20);
 
 /// The longest eager message, header included, by which a peer can overdraw its credit.
 pub(super) const MAX_EAGER: usize = 256 << 20;
+
+const OVERDRAWN: Violation = Violation("goes beyond its credit");
 
 /// The best that a grant allows.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -82,6 +85,15 @@ pub(crate) struct Account {
     /// What it last heard that there is room for.
     told: Room,
     is_starved: bool,
+}
+
+impl Account {
+    #[inline]
+    fn is_overdrawn(&self) -> bool {
+        // A grant knows nothing of the glances that came before its ask, and are counted after.
+        const GLANCES: usize = glance::ROOM + glance::MOST * OVERHEAD;
+        self.held > self.allowed.max(MINIMUM) + GLANCES
+    }
 }
 
 /// The receiver's side, for a worker.
@@ -134,13 +146,29 @@ impl State {
     /// Counts a message of `len` bytes that is being kept, and returns its cost.
     #[inline]
     pub(crate) fn charge(&mut self, link: Key, len: usize) -> Result<usize, Violation> {
-        let (account, cost) = (&mut self.link(link)?.account, len.saturating_add(OVERHEAD));
-        if account.held > account.allowed.max(MINIMUM) || len > MAX_EAGER {
-            return Err(Violation("goes beyond its credit"));
+        if self.link(link)?.account.is_overdrawn() || len > MAX_EAGER {
+            return Err(OVERDRAWN);
         }
-        account.held += cost;
+        Ok(self.add_held(link, len))
+    }
+
+    /// Like [`charge`](Self::charge), for a message that was taken in as a glance. It is kept
+    /// whatever has become of its link.
+    pub(crate) fn charge_late(&mut self, link: Key, len: usize) -> usize {
+        if self.links.get(link).is_some_and(|link| link.account.is_overdrawn()) {
+            self.punish(link, OVERDRAWN);
+        }
+        self.add_held(link, len)
+    }
+
+    #[inline]
+    fn add_held(&mut self, link: Key, len: usize) -> usize {
+        let cost = len + OVERHEAD;
+        if let Some(link) = self.links.get_mut(link) {
+            link.account.held += cost;
+        }
         self.budget.held += cost;
-        Ok(cost)
+        cost
     }
 
     /// A message that [`charge`](Self::charge) counted is gone.

@@ -5,7 +5,7 @@ mod arrival;
 mod credit;
 mod eager;
 mod express;
-mod flow;
+pub(crate) mod flow;
 mod send;
 mod spares;
 

@@ -20,7 +20,9 @@ impl Engine {
         (key, address): (&'a Unpacked, u64),
     ) -> Option<(&'a RemoteKey, u64)> {
         let mapped = key.mapped.as_deref()?;
-        let is_open = self.state.links.get(link)?.direct_owner == Some(key.owner);
+        // This passes by the interface, which is what stops a child of `fork` elsewhere.
+        let is_open = self.state.links.get(link)?.direct_owner == Some(key.owner)
+            && !self.state.context.is_inherited();
         is_open.then(|| (mapped, key.translate(mapped, address)))
     }
 

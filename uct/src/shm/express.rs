@@ -1,6 +1,8 @@
 //! Handles that spare the shortest messages every lookup, for a user that counts instructions.
 #![allow(unsafe_code, missing_debug_implementations)]
 
+use std::marker::PhantomData;
+use std::ptr::NonNull;
 use std::sync::Arc;
 
 use ucs::slab::Key;
@@ -62,15 +64,29 @@ impl Outbox {
 /// The messages that wait on one endpoint, to be read in place.
 #[repr(C)]
 pub struct Inlet<'a> {
-    pub(super) channel: &'a mut Channel,
-    pub(super) key: Key,
+    /// A reference would have to stay valid for the whole of a call that took this by value, and
+    /// such a call may end with a callback that closes the channel.
+    channel: NonNull<Channel>,
+    key: Key,
+    borrow: PhantomData<&'a mut Channel>,
 }
 
-impl Inlet<'_> {
+impl<'a> Inlet<'a> {
+    #[inline(always)]
+    pub(super) fn new(channel: &'a mut Channel, key: Key) -> Self {
+        Self { channel: channel.into(), key, borrow: PhantomData }
+    }
+
+    #[inline(always)]
+    fn channel(&mut self) -> &mut Channel {
+        // SAFETY: it is borrowed for as long as this lives.
+        unsafe { self.channel.as_mut() }
+    }
+
     /// The same inlet, for a shorter time.
     #[inline(always)]
     pub fn reborrow(&mut self) -> Inlet<'_> {
-        Inlet { channel: self.channel, key: self.key }
+        Inlet { ..*self }
     }
 
     /// Whose they are.
@@ -81,8 +97,8 @@ impl Inlet<'_> {
 
     /// The id of the next, if there is one.
     #[inline(always)]
-    pub fn next_id(&self) -> u8 {
-        self.channel.rx.next_id()
+    pub fn next_id(&mut self) -> u8 {
+        self.channel().rx.next_id()
     }
 
     /// Offers `take` up to `most` messages with this `id` that an [`Outbox`] could have sent, until
@@ -94,7 +110,7 @@ impl Inlet<'_> {
         most: usize,
         take: impl FnMut(Plain<'_>) -> bool,
     ) -> usize {
-        self.channel.rx.offer_plain(id, most, take)
+        self.channel().rx.offer_plain(id, most, take)
     }
 
     /// Likewise for one, which is taken unless `take` returns `None`.
@@ -104,16 +120,16 @@ impl Inlet<'_> {
         id: u8,
         take: impl FnOnce(Plain<'_>) -> Option<T>,
     ) -> Option<T> {
-        self.channel.rx.take_plain(id, take)
+        self.channel().rx.take_plain(id, take)
     }
 
     /// Offers `take` the next message, and says whether it took one. If not, the interface may
     /// have to be polled.
     #[inline(always)]
     pub fn offer(&mut self, take: impl FnOnce(u8, &[u8]) -> bool) -> bool {
-        let Offered::Taken { publish } = self.channel.rx.offer(take) else { return false };
+        let Offered::Taken { publish } = self.channel().rx.offer(take) else { return false };
         if publish {
-            self.channel.publish();
+            self.channel().publish();
         }
         true
     }

@@ -430,7 +430,7 @@ impl Shm {
         for &key in &self.watched.keys {
             if self.channels.get(key).is_some_and(|channel| channel.rx.watch()) {
                 self.foresight.next_line.note_arrival();
-                let inlet = self.channels.get_mut(key).map(|channel| Inlet { channel, key });
+                let inlet = self.channels.get_mut(key).map(|channel| Inlet::new(channel, key));
                 return inlet.map_or(Sighting::Unknown, Sighting::Messages);
             }
         }
@@ -447,8 +447,7 @@ impl Shm {
         for &key in &self.watched.keys {
             if let Some(channel) = self.channels.get_mut(key).filter(|c| !c.rx.is_empty()) {
                 self.foresight.next_line.note_arrival();
-                needs_polling |=
-                    !drain(Inlet { channel: &mut *channel, key }) && !channel.rx.is_empty();
+                needs_polling |= !drain(Inlet::new(channel, key)) && !channel.rx.is_empty();
             }
         }
         needs_polling
