@@ -213,7 +213,24 @@ static void threads_share_workers_whose_drivers_sleep(void) {
     for (int i = 0; i < 2; i++) pthread_join(drivers[i], NULL);
 }
 
+/* This thread plays both the sleeper, which has armed, and the one that then uses the worker. */
+static void another_thread_s_calls_do_not_lose_a_sleeper_s_wakeup(void) {
+    open_pair_with(UCP_FEATURE_WAKEUP,
+                   (ucp_worker_params_t){UCP_WORKER_PARAM_FIELD_THREAD_MODE, UCS_THREAD_MODE_MULTI});
+    struct pollfd event = {.events = POLLIN};
+    OK(ucp_worker_get_efd(b.worker, &event.fd));
+    for (int round = 0; round < 20; round++) {
+        UNTIL(ucp_worker_arm(b.worker) == UCS_OK, progress());
+        for (int i = 0; i < 100; i++) ucp_worker_progress(b.worker);
+        void *send = ucp_tag_send_nbx(a.ep, NULL, 0, 0, &PLAIN);
+        UNTIL(poll(&event, 1, 0) == 1, ucp_worker_progress(a.worker));
+        OK(finish(ucp_tag_recv_nbx(b.worker, NULL, 0, 0, 0, &PLAIN)));
+        OK(finish(send));
+    }
+}
+
 RUN_TESTS(settings_are_read_changed_and_printed, resources_and_lanes_are_described,
           a_network_address_reaches_only_the_network, a_listener_rejects_and_accepts,
           a_peer_that_ends_fails_its_endpoint, a_message_or_a_signal_ends_a_sleep,
-          threads_share_workers_whose_drivers_sleep)
+          threads_share_workers_whose_drivers_sleep,
+          another_thread_s_calls_do_not_lose_a_sleeper_s_wakeup)

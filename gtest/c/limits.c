@@ -217,8 +217,8 @@ static void receive_tags(void) {
             CHECK(finish(receives[i]) == UCS_OK && words[i][0] == number && words[i][5] == number);
     }
     check_growth(before, BUDGET, "receiver");
-    barrier();
     CHECK(mentions(SETTING) == 1 && a.failure == UCS_OK);
+    barrier();
 }
 
 static void unmatched_sends(void) {

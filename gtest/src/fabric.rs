@@ -159,7 +159,8 @@ impl Component for Machine {
     }
 }
 
-impl MemoryDomain for Machine {
+// SAFETY: it describes itself truly, and its regions are as they were asked for.
+unsafe impl MemoryDomain for Machine {
     fn query(&self) -> DomainAttributes {
         DomainAttributes::default()
     }
@@ -171,8 +172,8 @@ impl MemoryDomain for Machine {
     fn open_interface(&self, device: &Device, _: &InterfaceParams) -> Result<Interface> {
         let port = self.1.iter().find(|port| port.name == device.name).unwrap().clone();
         let mut capabilities = Capabilities::default();
-        let cost = Cost::new(100.0, port.gigabytes_per_second);
-        capabilities.am.copy = Mode { max: port.max_message, cost };
+        let cost = Cost::with_bandwidth(100.0, port.gigabytes_per_second);
+        capabilities.am.copy = Mode::new(port.max_message, cost);
         capabilities.latency_ns = if port.transport == TRANSPORTS[0] { 1000.0 } else { 9000.0 };
         let mut wires = self.0.wires();
         wires.nodes.push(Node { port, items: VecDeque::new(), sent: 0, is_gone: false });

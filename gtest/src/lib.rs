@@ -1,7 +1,9 @@
 //! What the tests share: seeds, deadlines, payloads, and peers to talk to.
 
+pub mod allocations;
 pub mod child;
 pub mod fabric;
+pub mod fixtures;
 pub mod forging;
 pub mod host;
 pub mod interfaces;

@@ -28,7 +28,7 @@ pub fn worker(settings: &str) -> Worker {
 
 /// One that may sleep.
 pub fn sleeper(settings: &str) -> Worker {
-    Context::new(config(settings)).unwrap().worker_builder().wakeup(true).build().unwrap()
+    Context::new(config(settings)).unwrap().worker_builder().with_wakeup(true).build().unwrap()
 }
 
 /// Sleeps whenever the worker lets it, so that a lost wakeup runs into the deadline. Returns how

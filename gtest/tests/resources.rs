@@ -2,36 +2,15 @@
 //! what is global, so they have a program of their own.
 #![allow(unsafe_code)]
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use gtest::allocations::{Counting, allocations};
 use gtest::workers::{EXACT, Pair, worker};
 use gtest::{for_a_while, until};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::thread::{CapabilitySet, CapabilitySets, capabilities, set_capabilities};
 use ucp::{Iov, Status};
-
-thread_local! {
-    static ALLOCATIONS: Cell<u64> = const { Cell::new(0) };
-}
-
-struct Counting;
-
-// SAFETY: it passes every call on to the system's allocator.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: the caller makes the same promise.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, memory: *mut u8, layout: Layout) {
-        // SAFETY: the caller makes the same promise.
-        unsafe { System.dealloc(memory, layout) }
-    }
-}
 
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
@@ -43,12 +22,12 @@ fn alone() -> MutexGuard<'static, ()> {
 
 /// Runs `round` until the queues have reached their size, and then counts.
 fn allocations_when_steady(mut round: impl FnMut(u64)) -> u64 {
-    let first = ALLOCATIONS.get();
+    let first = allocations();
     (0..300).for_each(&mut round);
-    let warm = ALLOCATIONS.get();
+    let warm = allocations();
     assert!(warm > first, "the allocator is not counting");
     (300..3000).for_each(round);
-    ALLOCATIONS.get() - warm
+    allocations() - warm
 }
 
 fn small_messages_allocate_nothing(settings: &str) {

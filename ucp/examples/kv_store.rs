@@ -130,7 +130,7 @@ fn run_client(index: usize, parent: &mut Channel) -> Result<()> {
 
 fn run_server() -> Result<()> {
     let context = common::context()?;
-    let worker = context.worker_builder().wakeup(true).build()?;
+    let worker = context.worker_builder().with_wakeup(true).build()?;
     let table = context.map((SLOTS * SLOT_BYTES) as usize, MapOptions::default())?;
     let mut clients = (0..CLIENTS as usize).map(Peer::start).collect::<Result<Vec<_>>>()?;
     for client in &mut clients {

@@ -20,7 +20,7 @@ const MOST_CLIENTS: u32 = 64;
 const MOST_REQUESTS: u32 = 100_000;
 
 fn worker() -> Result<Worker> {
-    Ok(common::context()?.worker_builder().wakeup(true).with_min_multi_recv(256).build()?)
+    Ok(common::context()?.worker_builder().with_wakeup(true).with_min_multi_recv(256).build()?)
 }
 
 /// The bytes of the request with `tag`. Most are short, and a few need a rendezvous.

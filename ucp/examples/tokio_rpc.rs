@@ -32,7 +32,7 @@ const CALLS: usize = 200;
 fn with_worker(task: impl AsyncFnOnce(Rc<Worker>) -> Result<()>) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     LocalSet::new().block_on(&runtime, async {
-        let worker = common::context()?.worker_builder().wakeup(true).build()?;
+        let worker = common::context()?.worker_builder().with_wakeup(true).build()?;
         spawn_local(worker.tokio_driver()?);
         task(Rc::new(worker)).await
     })

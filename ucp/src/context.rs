@@ -7,10 +7,10 @@ use ucs::sys::{ProcessBound, inherited};
 use ucs::{Result, error, log};
 use uct::{Component, CudaDomain, Resource};
 
+use crate::Config;
 use crate::address::MAX_ENTRIES;
 use crate::memory::{Domain, Registry};
 use crate::wireup::MAX_RAILS;
-use crate::{Config, Worker, WorkerBuilder};
 
 /// The transports and devices that are in use. Clones are handles to the same context, and can
 /// go to other threads. A child of `fork` may drop it, and all that came from it, but needs a
@@ -41,7 +41,10 @@ impl Context {
     /// Opens the transports that `config` selects among `components`, which may add to or
     /// replace [`uct::components`].
     pub fn with_components(config: Config, components: &[Box<dyn Component>]) -> Result<Self> {
-        log::set_level(config.log_level);
+        // The level is the whole process's, so another library's defaults must not reset it.
+        if config.log_level != Config::default().log_level {
+            log::set_level(config.log_level);
+        }
         if !(1..=MAX_RAILS).contains(&(config.max_rails as usize)) {
             let rails = config.max_rails;
             let why = error!(InvalidParam, "UCX_MAX_RNDV_RAILS={rails} is not 1 to {MAX_RAILS}");
@@ -73,16 +76,6 @@ impl Context {
         });
         let (id, registry) = (ucs::sys::random() as u64, Registry::default());
         Ok(Self(Arc::new(Shared { id, config, resources, domains, cuda, registry }.into())))
-    }
-
-    /// Makes a worker for the calling thread, with an interface on every device.
-    pub fn worker(&self) -> Result<Worker> {
-        self.worker_builder().build()
-    }
-
-    /// Starts to describe a worker that is not to have the defaults.
-    pub fn worker_builder(&self) -> WorkerBuilder {
-        WorkerBuilder::new(self.clone())
     }
 
     /// The settings that it was made with.

@@ -135,6 +135,8 @@ mod engine;
 mod memory;
 mod message;
 mod protocol;
+#[cfg(feature = "internals")]
+mod reread;
 mod rma;
 mod rndv;
 mod stream;
@@ -146,9 +148,9 @@ pub use address::Address;
 #[cfg(any(feature = "futures-io", feature = "tokio"))]
 pub use api::Stream;
 pub use api::{
-    AmMessage, AmOptions, Atomic, ConnectionRequest, Endpoint, Generic, Iov, Listener, Message,
-    MultiRecv, Pack, Placement, ReadRequest, RecvBuffer, RecvError, RecvRequest, Released, Request,
-    SendBuffer, SendRequest, Slice, Unpack, Word, Worker, WorkerBuilder,
+    AmMessage, AmOptions, Armed, Atomic, ConnectionRequest, Endpoint, Generic, Iov, Listener,
+    Message, MultiRecv, Pack, Placement, ReadRequest, RecvBuffer, RecvError, RecvRequest, Released,
+    Request, SendBuffer, SendRequest, Slice, Unpack, Word, Worker, WorkerBuilder,
 };
 #[cfg(feature = "capi")]
 #[doc(hidden)]
@@ -179,6 +181,7 @@ pub mod internals {
     pub use crate::address::FORMAT as ADDRESS_FORMAT;
     pub use crate::api::inventory;
     pub use crate::memory::key::FORMAT as KEY_FORMAT;
+    pub use crate::reread::reread;
     pub use crate::tag::matcher::Matcher;
     pub mod protocol {
         pub use crate::protocol::*;

@@ -156,9 +156,20 @@ impl State {
         Ok(None)
     }
 
+    /// The link whose transport is writing to a receive of this endpoint's stream.
+    pub(crate) fn landing_link(&self, key: Key) -> Option<Key> {
+        self.endpoints.get(key)?.inlet.filter(|&inlet| {
+            let landing = self.links.get(inlet).and_then(|link| link.landing.as_ref());
+            matches!(landing, Some(Landing::Bytes { endpoint, .. }) if *endpoint == key)
+        })
+    }
+
     pub(crate) fn on_bytes_landed(&mut self, key: Key, mut receive: Active, len: usize) {
         receive.offset += len;
         self.finish_or_keep(key, receive);
+        if let Some(link) = self.endpoints.get(key).filter(|e| e.closing).and_then(|e| e.link()) {
+            self.work.schedule(Task::Transmit(link));
+        }
     }
 
     /// Takes the oldest chunk's remaining bytes to `take`, which says how many it has used.
@@ -257,15 +268,13 @@ impl Engine {
     pub(crate) fn stream_recv(&mut self, key: Key, unit: usize, mut receive: Active) {
         (receive.step, receive.endpoint) = (Step::TakeBytes { unit: unit.max(1) }, Some(key));
         let state = &mut self.state;
+        let is_landing = state.landing_link(key).is_some();
         let Some(endpoint) = state.endpoints.get_mut(key).filter(|endpoint| !endpoint.is_reply)
         else {
             return state
                 .work
                 .fail(receive, error!(Unsupported, "a reply endpoint has no stream to receive"));
         };
-        let inlet = endpoint.inlet.and_then(|link| state.links.get(link));
-        let is_landing =
-            inlet.is_some_and(|link| matches!(link.landing, Some(Landing::Bytes { .. })));
         let is_behind = is_landing || !endpoint.inbox.receives.is_empty();
         if is_behind && receive.data.len() > 0 && endpoint.inbox.ended.is_none() {
             return endpoint.inbox.receives.push(receive);

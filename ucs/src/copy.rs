@@ -1,6 +1,8 @@
 //! Copying that is cheap for a few bytes, where calling `memcpy` costs more than the copy.
 #![allow(unsafe_code)]
 
+use std::sync::atomic::{AtomicU64, Ordering};
+
 /// The longest copy that is made without a call.
 pub const INLINE: usize = 64;
 
@@ -53,8 +55,8 @@ pub fn slice(source: &[u8], destination: &mut [u8]) {
 
 /// Copies bytes that another thread or process may be changing.
 ///
-/// Rust has no byte-wise atomic copy. A call that the compiler cannot see into behaves as one, and
-/// so do volatile accesses: a race gives a mix of old and new bytes, and nothing is assumed.
+/// Rust has no byte-wise atomic copy. A call that the compiler cannot see into behaves as one:
+/// a race gives a mix of old and new bytes, and nothing is assumed.
 ///
 /// # Safety
 /// Both ranges are valid for `len` bytes.
@@ -62,7 +64,10 @@ pub fn slice(source: &[u8], destination: &mut [u8]) {
 pub unsafe fn racy(source: *const u8, destination: *mut u8, len: usize) {
     if len == size_of::<u64>() && (source.addr() | destination.addr()).is_multiple_of(8) {
         // SAFETY: the caller vouches for both words, which are aligned.
-        unsafe { destination.cast::<u64>().write_volatile(source.cast::<u64>().read_volatile()) };
+        let [from, to] = [source.cast_mut(), destination]
+            .map(|word| unsafe { AtomicU64::from_ptr(word.cast()) });
+        // Relaxed: a flush or a fence orders it.
+        to.store(from.load(Ordering::Relaxed), Ordering::Relaxed);
     } else if len > 0 {
         let memmove = std::hint::black_box(libc::memmove as unsafe extern "C" fn(_, _, _) -> _);
         // SAFETY: the caller vouches for both ranges.

@@ -18,7 +18,7 @@ impl Cost {
     }
 
     /// A cost of `nanoseconds`, plus the bytes at a bandwidth in GB/s.
-    pub const fn new(nanoseconds: f64, gigabytes_per_second: f64) -> Self {
+    pub const fn with_bandwidth(nanoseconds: f64, gigabytes_per_second: f64) -> Self {
         Self { fixed: nanoseconds, per_byte: 1.0 / gigabytes_per_second }
     }
 

@@ -1,4 +1,4 @@
-//! Utilities of the ucr communication framework. Nothing here knows of networks.
+//! Utilities of the ucr communication framework. Nothing here knows of transports.
 //!
 //! `ucp` and `uct` re-export what their users need. Come here to add a transport, or to place
 //! threads by the machine's [`topology`].

@@ -54,7 +54,8 @@ pub fn write(level: Level, target: &str, message: fmt::Arguments<'_>) {
         record.level(level).target(target).module_path(Some(target)).args(message);
         record.file_static(Some(caller.file())).line(Some(caller.line()));
         // Callers log in the middle of changing their state, which unwinding would leave half done.
-        let _ = catch_unwind(AssertUnwindSafe(|| log::logger().log(&record.build())));
+        catch_unwind(AssertUnwindSafe(|| log::logger().log(&record.build())))
+            .unwrap_or_else(std::mem::forget);
     } else if level as u8 <= LEVEL.load(Ordering::Relaxed) {
         // One write, so that the lines of several ranks do not mix.
         let line = format!("ucr[{}] {level}: {message}\n", std::process::id());

@@ -52,6 +52,7 @@ impl Pacer {
     }
 
     /// The first half of [`tick`](Self::tick): whether [`look`](Self::look) must follow.
+    #[doc(hidden)]
     #[inline(always)]
     pub fn is_due(&mut self) -> bool {
         self.countdown -= 1;
@@ -68,6 +69,7 @@ impl Pacer {
     }
 
     /// Counts a poll and returns true, unless it is one that has to [`tick`](Self::tick).
+    #[doc(hidden)]
     #[inline(always)]
     pub fn skip(&mut self) -> bool {
         let may = self.countdown > 1;
@@ -78,11 +80,13 @@ impl Pacer {
     }
 
     /// How much the polls have found since this was last asked.
+    #[doc(hidden)]
     pub fn take_work(&mut self) -> usize {
         std::mem::take(&mut self.work)
     }
 
     /// The second half.
+    #[doc(hidden)]
     #[inline(never)]
     pub fn look(&mut self) -> Option<Instant> {
         let coarse = clock_gettime(ClockId::MonotonicCoarse);

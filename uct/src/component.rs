@@ -12,7 +12,7 @@ use crate::{
 };
 
 /// A family of transports that share a kind of memory domain.
-pub trait Component {
+pub trait Component: Send + Sync {
     /// The names of its transports, as `UCX_TLS` selects them.
     fn transports(&self) -> &[&'static str];
 
@@ -109,7 +109,12 @@ pub struct InterfaceParams {
 }
 
 /// Memory that peers can be given access to, and the devices through which they reach it.
-pub trait MemoryDomain: Send + Sync {
+///
+/// # Safety
+/// Safe code reads and writes memory on the domain's word. Its attributes and the scopes of its
+/// devices are true, and each region has exactly the range and the rights that were asked for.
+#[allow(unsafe_code)]
+pub unsafe trait MemoryDomain: Send + Sync {
     /// What the domain can do.
     fn query(&self) -> DomainAttributes;
 

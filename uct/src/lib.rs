@@ -23,8 +23,8 @@
 //! # Ok::<(), uct::Error>(())
 //! ```
 //!
-//! No operation blocks, and nothing happens in the background. An operation is refused, is done at
-//! once, or gives a [`Ticket`] that a later [`Event`] completes. Those that copy are safe, and those
+//! No operation on data blocks, and none goes on in the background. It is refused, is done at once,
+//! or gives a [`Ticket`] that a later [`Event`] completes. Those that copy are safe, and those
 //! that use the caller's memory where it is are `unsafe`.
 //!
 //! # Memory and keys
@@ -74,6 +74,8 @@ mod interface;
 #[path = "self/mod.rs"]
 mod loopback;
 mod memory;
+#[cfg(feature = "internals")]
+mod reread;
 mod selection;
 mod shm;
 mod tcp;
@@ -85,7 +87,9 @@ pub use component::{
     Component, Device, DomainAttributes, InterfaceParams, MemoryDomain, Resource, Scope, components,
 };
 pub use config::Config;
-pub use cuda::{CudaConfig, CudaDomain, DeviceAllocation, DeviceReader, DeviceWriter};
+pub use cuda::{CudaConfig, CudaDomain, DeviceAllocation};
+#[doc(hidden)]
+pub use cuda::{DeviceReader, DeviceWriter};
 pub use ib::IbConfig;
 pub use ib::mlx5::{Binding, ChunkSize, Mlx5Config, RelaxedOrdering, UseDevx};
 pub use interface::{
@@ -113,6 +117,7 @@ pub use ucs::{Error, Result, Status};
 #[cfg(feature = "internals")]
 #[doc(hidden)]
 pub mod internals {
+    pub use crate::reread::reread;
     pub mod cache {
         pub use crate::cache::monitor::Monitor;
     }

@@ -42,6 +42,17 @@ fn results(words: &str) -> Value {
 }
 
 #[test]
+fn the_sample_of_the_first_release_keeps_its_meaning() {
+    let file = File::new("tests", include_bytes!("../fixtures/batch"));
+    let expected = json!([
+        ["short", "tag_lat", 8, 20],
+        ["scattered", "tag_bw", 1048, 5],
+        ["fetch-add", "ucp_fadd", 4, 5]
+    ]);
+    assert_eq!(results(&format!("-l -n 5 --json -b {file}")), expected);
+}
+
+#[test]
 fn a_file_means_the_same_however_it_was_saved() {
     let plain = "one -t tag_bw -s 64\ntwo -t ucp_fadd -n 7\n";
     let untidy = "\n # a comment\n\tone\t-t  tag_bw -s 64 \t# why\n \n\u{a0}two -t ucp_fadd -n 7 ";

@@ -32,7 +32,7 @@ pub fn context(settings: &str) -> Context {
 
 /// A worker that [`settle`] can drive.
 pub fn worker(context: &Context) -> Worker {
-    context.worker_builder().wakeup(true).build().unwrap()
+    context.worker_builder().with_wakeup(true).build().unwrap()
 }
 
 pub fn resources(settings: &str) -> Vec<Resource> {
@@ -49,7 +49,7 @@ pub fn interface(resource: &Resource) -> Interface {
 /// Lets a worker do all that it can. Arming has it look at its sockets whatever the time is.
 pub fn settle(worker: &Worker) {
     for _ in 0..64 {
-        let is_idle = worker.arm().unwrap();
+        let is_idle = worker.arm().unwrap() == ucp::Armed::Yes;
         if worker.progress() == 0 && is_idle {
             return;
         }

@@ -27,7 +27,7 @@ fn put_to_use(mut config: Config) {
     // The adapter model would take nearly all of the time.
     config.set("NET_DEVICES", "lo").unwrap();
     let Ok(context) = Context::new(config) else { return };
-    let worker = || context.worker_builder().wakeup(true).build();
+    let worker = || context.worker_builder().with_wakeup(true).build();
     let (Ok(sender), Ok(receiver)) = (worker(), worker()) else { return };
     let Ok(endpoint) = sender.connect(receiver.address()) else { return };
     let _sends = [8, 20_000].map(|len| endpoint.tag_send(1, vec![0; len]));

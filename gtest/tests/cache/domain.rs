@@ -46,7 +46,9 @@ impl Drop for Pinned {
     }
 }
 
-impl MemoryDomain for Pinning {
+// SAFETY: it describes itself truly, and its regions are as they were asked for.
+#[allow(unsafe_code)]
+unsafe impl MemoryDomain for Pinning {
     fn query(&self) -> DomainAttributes {
         DomainAttributes::default()
     }

@@ -1,37 +1,16 @@
 //! Hits, merging, limits and invalidation, with monitors that make every count exact.
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, mpsc};
 
+use gtest::allocations::{Counting, allocations};
 use gtest::replacing::{Blind, Replaceable, Way};
 use ucs::Status;
 use uct::internals::cache::Monitor;
 use uct::{Access, Dmabuf, IoVec, RegisterParams};
 
 use crate::domain::{Rig, page, part, range_of};
-
-thread_local! {
-    static ALLOCATIONS: Cell<u64> = const { Cell::new(0) };
-}
-
-struct Counting;
-
-// SAFETY: it passes every call on to the system's allocator.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: the caller makes the same promise.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, memory: *mut u8, layout: Layout) {
-        // SAFETY: the caller makes the same promise.
-        unsafe { System.dealloc(memory, layout) }
-    }
-}
 
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
@@ -279,15 +258,15 @@ fn a_thread_that_reuses_a_buffer_does_not_wait_for_another() {
 #[test]
 fn a_hit_does_not_allocate() {
     let (rig, pages) = (Rig::new(""), pages());
-    let start = ALLOCATIONS.get();
+    let start = allocations();
     (0..16).for_each(|index| rig.warm(pages(index..index + 1)));
-    assert!(ALLOCATIONS.get() > start, "the allocator is not counting");
+    assert!(allocations() > start, "the allocator is not counting");
     gtest::until("a round in which all hit", || {
-        let (before, allocations) = (rig.cache.counters(), ALLOCATIONS.get());
+        let (before, earlier) = (rig.cache.counters(), allocations());
         (0..16).for_each(|index| drop(rig.get(pages(index..index + 1))));
         let after = rig.cache.counters();
         let all_hit = after.misses == before.misses && after.invalidations == before.invalidations;
-        assert!(!all_hit || ALLOCATIONS.get() == allocations);
+        assert!(!all_hit || allocations() == earlier);
         all_hit
     });
 }

@@ -79,7 +79,7 @@ fn memory_from_before_start_up_is_known_with_and_without_a_context() {
 #[test]
 fn allocations_are_zeroed_bounded_and_of_their_kind_and_device() {
     let (_alone, cuda) = (alone(), domain(64, 2));
-    let last = cuda.devices().unwrap() - 1;
+    let last = cuda.device_count().unwrap() - 1;
     for kind in [GPU, MemoryKind::Cuda(last), MemoryKind::CudaManaged(last)] {
         let (memory, mut bytes) = (cuda.allocate(kind, 9).unwrap(), [7; 9]);
         assert_eq!((cuda.kind_of(memory.memory().base), memory.kind()), (Ok(kind), kind));

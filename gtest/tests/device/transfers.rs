@@ -73,7 +73,7 @@ impl Rig {
 }
 
 fn holding(context: &Context, kind: MemoryKind, bytes: &[u8]) -> Mapping {
-    let mapping = context.map(bytes.len(), MapOptions::default().memory(kind)).unwrap();
+    let mapping = context.map(bytes.len(), MapOptions::default().kind(kind)).unwrap();
     mapping.write(0, bytes).unwrap();
     assert_eq!(mapping.kind(), kind);
     mapping
@@ -365,7 +365,7 @@ fn on_the_model_a_failed_copy_fails_its_transfer_alone() {
 
 #[test]
 fn memory_that_cannot_be_copied_is_an_error() {
-    let (_alone, options) = (alone(), MapOptions::new(Access::all()).memory(GPU));
+    let (_alone, options) = (alone(), MapOptions::new(Access::all()).kind(GPU));
     let refused = Context::new(config("TLS=self")).unwrap().map(8, options).unwrap_err();
     assert_eq!(refused.status(), Status::Unsupported);
     assert!(refused.to_string().contains("UCX_TLS"), "{refused}");

@@ -3,8 +3,8 @@
 use std::cell::RefCell;
 use std::rc::Rc;
 
-use gtest::workers::Pair;
-use gtest::{assert_same, payload};
+use gtest::workers::{Pair, worker};
+use gtest::{DEADLINE, assert_same, payload, until};
 use ucp::{AmMessage, AmOptions, Status, Worker};
 
 use crate::{LONG, status};
@@ -113,6 +113,41 @@ fn a_handler_may_wait_but_no_other_runs_within_it() {
     pair.until("the handlers", || log.borrow().len() == 6);
     assert_eq!(*log.borrow(), [0, 0, 1, 1, 2, 2]);
 }
+
+fn short_messages_outlive_their_handler_and_their_sender_in_order(settings: &str) {
+    const COUNT: u8 = 200;
+    let (near, far) = (worker(settings), Rc::new(worker(settings)));
+    let (endpoint, first) = (near.connect(far.address()).unwrap(), inbox(&far, 1));
+    let send = |n: u8| endpoint.am_send(1, &[n][..usize::from(n % 2)], payload(n.into(), 40));
+    let mut last = send(0);
+    until("the first", || near.progress() + far.progress() == 0 && first.borrow().len() == 1);
+    (1..COUNT).for_each(|n| last = send(n));
+    assert!(last.wait_for(DEADLINE));
+    drop((last, endpoint, near));
+
+    // The first to see the rest leaves them for a claim.
+    let (kept, own) = (first.clone(), Rc::downgrade(&far));
+    far.set_am_handler(1, move |message| {
+        kept.borrow_mut().push(message);
+        let far = own.upgrade().unwrap();
+        gtest::for_a_while(std::time::Duration::from_millis(20), || _ = far.progress());
+        far.remove_am_handler(1);
+    });
+    until("the rest", || {
+        far.progress();
+        first.borrow_mut().extend(far.am_claim(1));
+        first.borrow().len() == COUNT.into()
+    });
+    assert_eq!(far.counters().unexpected_messages, COUNT.into());
+    for (message, n) in first.take().into_iter().zip(0..) {
+        assert_eq!(message.header(), &[n][..usize::from(n % 2)]);
+        assert_same(message.payload().unwrap(), &payload(n.into(), 40));
+        assert_same(&message.recv(Vec::with_capacity(40)).wait().1, &payload(n.into(), 40));
+    }
+    assert_eq!(far.counters().unexpected_messages, 0);
+}
+
+between_workers!(""[short_messages_outlive_their_handler_and_their_sender_in_order]);
 
 on_every_transport!("" [
     a_handler_replies_with_no_endpoint_of_its_own,

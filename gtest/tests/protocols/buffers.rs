@@ -93,7 +93,7 @@ fn a_receive_may_truncate_in_the_middle_of_an_element(settings: &str) {
 
 #[test]
 fn a_datatype_that_uses_the_worker_fails_its_request() {
-    struct Meddler(ucp::Endpoint);
+    struct Meddler(ucp::Endpoint, fn(&ucp::Endpoint) -> ucp::Result<()>);
 
     impl Pack for Meddler {
         fn packed_len(&self) -> usize {
@@ -101,14 +101,20 @@ fn a_datatype_that_uses_the_worker_fails_its_request() {
         }
 
         fn pack(&mut self, _: usize, _: &mut [u8]) -> ucp::Result<usize> {
-            self.0.stream_send("x").wait().0.map(|()| 1)
+            self.1(&self.0).map(|()| 1)
         }
     }
 
     let pair = Pair::new("TLS=sm");
-    let send = pair.endpoint.tag_send(1, Generic(Meddler(pair.endpoint.clone())));
-    assert_eq!(status(pair.sent(send).0), Some(Status::Io));
-    still_works(&pair);
+    let meddlers = [
+        Meddler(pair.endpoint.clone(), |endpoint| endpoint.stream_send("x").wait().0),
+        Meddler(pair.endpoint.clone(), |endpoint| endpoint.tag_send_blocking(2, b"x")),
+    ];
+    for meddler in meddlers {
+        let send = pair.endpoint.tag_send(1, Generic(meddler));
+        assert_eq!(status(pair.sent(send).0), Some(Status::Io));
+        still_works(&pair);
+    }
 }
 
 on_every_transport!("" [a_receive_may_truncate_in_the_middle_of_an_element, a_failure_to_pack_fails_that_message_alone, a_panic_in_unpacking_fails_that_receive_alone]);

@@ -140,6 +140,43 @@ fn the_optional_timeout_ends_a_receive_from_a_peer_to_which_we_have_no_endpoint(
     assert_eq!(status(receive.wait().0.map_err(Into::into)), Some(Status::EndpointTimeout));
 }
 
+#[test]
+fn a_close_ends_a_stream_receive_that_is_half_written() {
+    const LEN: usize = 64 << 20;
+    for (timeout, is_peer_stalled) in [("40ms", true), ("inf", false)] {
+        for turns in 1..12 {
+            let pair = Pair::new(&format!("TLS=tcp CLOSE_TIMEOUT={timeout}"));
+            let back = pair.back();
+            pair.flush().unwrap();
+            let read = pair.endpoint.stream_recv_exact(Vec::with_capacity(LEN));
+            let _send = back.stream_send(vec![0; LEN]);
+            (0..turns).for_each(|_| _ = pair.progress());
+            (0..100).for_each(|_| _ = pair.sender.progress());
+            let close = pair.endpoint.clone().close();
+            if is_peer_stalled {
+                assert!(close.wait_for(DEADLINE));
+            } else {
+                assert_eq!(pair.done(close), Ok(()));
+            }
+            assert!(read.is_complete());
+        }
+    }
+}
+
+#[test]
+fn only_so_many_streams_that_nobody_reads_are_kept() {
+    let pair = Pair::new("TLS=sm LOG_LEVEL=error");
+    for _ in 0..1100 {
+        let endpoint = pair.sender.connect(pair.receiver().address()).unwrap();
+        pair.sent(endpoint.stream_send("x")).0.unwrap();
+        pair.done(endpoint.close()).unwrap();
+    }
+    pair.until("the ends", || {
+        pair.progress() == 0 && ucp::internals::inventory(pair.receiver())[0] == 1
+    });
+    assert_eq!(pair.receiver().counters().unexpected_bytes, 1024);
+}
+
 on_every_transport!("CLOSE_TIMEOUT=inf" [a_close_reports_a_refused_put_and_a_clean_one_leaves_nothing_to_flush, a_graceful_close_waits_for_what_was_started, a_forced_close_cancels_at_once_and_takes_its_buffers_back]);
 between_workers!("" [
     closing_what_is_flushed_needs_nothing_of_the_peer,

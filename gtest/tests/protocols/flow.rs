@@ -118,6 +118,25 @@ fn credit_that_idle_peers_hold_leaves_half_the_budget() {
     }
 }
 
+#[test]
+fn a_flood_that_is_received_slowly_soon_gets_room_for_headers_again() {
+    const COUNT: u64 = 30_000;
+    let pair = Pair::new(
+        "TLS=sm UNEXPECTED_BUDGET=384K UNEXPECTED_HEADERS=8M LOG_LEVEL=error RMA_SCHEME=am",
+    );
+    (0..COUNT).for_each(|tag| drop(pair.endpoint.tag_send(tag, [0; 48])));
+    let has_arrived = |tag: &u64| pair.receiver().tag_probe(*tag, EXACT).is_some();
+    let next = settle(&pair, || (0..COUNT).take_while(has_arrived).count()) as u64;
+    assert!(next < COUNT, "the flood did not reach the cap");
+    // These rounds free a sixth of what a payload needs.
+    let has_come = (0..30).any(|_| {
+        (0..130).for_each(|_| _ = pair.received(pair.receiver().tag_recv(0, 0, [0; 48])));
+        std::thread::sleep(std::time::Duration::from_millis(25));
+        has_arrived(&next)
+    });
+    assert!(has_come);
+}
+
 between_workers!(""[a_flush_and_a_close_wait_for_a_stream_that_messages_have_passed]);
 
 on_every_transport!("" [

@@ -2,6 +2,7 @@
 
 use gtest::workers::{EXACT, sleep_until, sleeper, worker};
 use gtest::{DEADLINE, assert_same, payload};
+use ucp::Armed;
 use ucp::{Address, Atomic, AtomicMode, MapOptions, Status};
 use ucs::sys::wait_readable;
 
@@ -63,7 +64,7 @@ fn a_sleeper_wakes_when_its_peer_goes(settings: &str) {
     let endpoint = near.connect(far.address()).unwrap();
     let flush = endpoint.flush();
     gtest::until("the connection", || {
-        near.progress() + far.progress() == 0 && flush.is_complete() && near.arm().unwrap()
+        near.progress() + far.progress() == 0 && flush.is_complete() && near.arm() == Ok(Armed::Yes)
     });
     drop(far);
     assert!(wait_readable(near.event_fd().unwrap(), DEADLINE).unwrap());
@@ -79,9 +80,9 @@ between_workers!("" [
 #[test]
 fn a_signal_ends_a_sleep_or_prevents_the_next() {
     let worker = sleeper("TLS=all");
-    let (signal, fd) = (worker.signal().unwrap(), worker.event_fd().unwrap());
+    let (signal, fd) = (worker.signal_handle().unwrap(), worker.event_fd().unwrap());
     signal.raise();
-    assert_eq!((worker.arm(), worker.arm()), (Ok(false), Ok(true)));
+    assert_eq!((worker.arm(), worker.arm()), (Ok(Armed::No), Ok(Armed::Yes)));
     assert!(!wait_readable(fd, std::time::Duration::from_millis(20)).unwrap());
     std::thread::spawn(move || signal.raise());
     assert!(wait_readable(fd, DEADLINE).unwrap());
@@ -91,14 +92,14 @@ fn a_signal_ends_a_sleep_or_prevents_the_next() {
 fn a_message_to_itself_keeps_a_worker_awake() {
     let worker = sleeper("TLS=self");
     let _send = worker.connect(worker.address()).unwrap().tag_send(1, "");
-    assert_eq!(worker.arm(), Ok(false));
+    assert_eq!(worker.arm(), Ok(Armed::No));
 }
 
 #[test]
 fn sleeping_must_be_asked_for() {
     let worker = worker("TLS=all");
     assert_eq!(
-        [status(worker.arm()), status(worker.signal()), status(worker.event_fd())],
+        [status(worker.arm()), status(worker.signal_handle()), status(worker.event_fd())],
         [Some(Status::Unsupported); 3]
     );
 }

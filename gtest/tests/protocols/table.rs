@@ -9,12 +9,12 @@ use uct::{Capabilities, DomainAttributes, Mode, Operation};
 
 fn mode(sizes: Vec<usize>) -> impl Strategy<Value = Mode> {
     (select(sizes), 1.0..5000.0, 0.1..50.0)
-        .prop_map(|(max, fixed, speed)| Mode { max, cost: Cost::new(fixed, speed) })
+        .prop_map(|(max, fixed, speed)| Mode::new(max, Cost::with_bandwidth(fixed, speed)))
 }
 
 fn operation(copies: Vec<usize>) -> impl Strategy<Value = Operation> {
     (mode(copies), mode(vec![0, 1 << 20, usize::MAX]))
-        .prop_map(|(copy, zcopy)| Operation { copy, zcopy })
+        .prop_map(|(copy, zcopy)| Operation::new(copy, zcopy))
 }
 
 fn lane() -> impl Strategy<Value = LaneModel> {

@@ -34,7 +34,8 @@ impl Component for Wrapper {
     }
 }
 
-impl MemoryDomain for Wrapper {
+// SAFETY: it describes itself truly, and its regions are as they were asked for.
+unsafe impl MemoryDomain for Wrapper {
     fn query(&self) -> DomainAttributes {
         let mut attributes = self.tcp.domain.query();
         attributes.emulated = false;

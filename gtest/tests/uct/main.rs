@@ -3,6 +3,7 @@
 
 mod cma;
 mod conformance;
+mod fixtures;
 mod model_checks;
 mod rdma;
 mod ring;

@@ -49,6 +49,24 @@ impl RingMemory for Words {
     }
 }
 
+/// The records in `bytes`, which begin a ring, and the bytes of a ring to which they are pushed.
+pub(crate) fn reread(bytes: &[u8]) -> (String, Vec<u8>) {
+    let (mut read, mut written, mut values) = (Ring::new(), Ring::new(), Vec::new());
+    written.producer.set_window(CAPACITY);
+    // SAFETY: nothing else uses the ring meanwhile.
+    unsafe { read.consumer.memory().clone().payload_mut(0, bytes.len()).copy_from_slice(bytes) };
+    while let Fetched::Record { id, data, publish } = read.consumer.fetch() {
+        values.push(format!("{id:x} \"{}\" {publish}", data.escape_ascii()));
+        assert!(written.producer.make_room(data.len()));
+        written.producer.push(id, data.len(), |room| {
+            room.copy_from_slice(data);
+            data.len()
+        });
+    }
+    // SAFETY: as above.
+    (values.join(", "), unsafe { written.consumer.memory().payload(0, bytes.len()) }.to_vec())
+}
+
 struct Ring {
     producer: Producer<Words>,
     consumer: Consumer<Words>,

@@ -68,7 +68,7 @@ impl Receiver {
                     let start = header.len();
                     let (_, bytes) = self.landing.insert((id, [header, &vec![0; len]].concat()));
                     let mut whole = IoVec::from(&mut bytes[start..]);
-                    let parts = [len / 2, 0, 1, usize::MAX].map(|len| whole.split_off(len));
+                    let parts = [len / 2, 0, 1, usize::MAX].map(|len| whole.split_to(len));
                     // SAFETY: the bytes stay in `landing`, which is dropped after the interface.
                     unsafe { self.side.interface.land(&parts) }.unwrap();
                 }

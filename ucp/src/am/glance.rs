@@ -28,8 +28,15 @@ pub(crate) struct Glance {
     pub(crate) word: u64,
     /// Where its payload is, which its header precedes.
     start: u32,
-    len: u32,
+    pub(crate) len: u32,
     next: usize,
+}
+
+impl Glance {
+    #[inline(always)]
+    pub(crate) fn len_with_header(&self) -> usize {
+        usize::from(AmWord::from_bits(self.word).header_len) + self.len as usize
+    }
 }
 
 type Bytes = [MaybeUninit<u8>; Copied::MAX_LEN];
@@ -48,13 +55,8 @@ impl Copied {
     pub(crate) fn parts(&self) -> (&[u8], &[u8]) {
         let header_len = usize::from(AmWord::from_bits(self.glance.word).header_len);
         // SAFETY: that many were stored.
-        unsafe { self.bytes[..self.len()].assume_init_ref() }.split_at(header_len)
-    }
-
-    /// The length of both.
-    #[inline(always)]
-    pub(crate) fn len(&self) -> usize {
-        usize::from(AmWord::from_bits(self.glance.word).header_len) + self.glance.len as usize
+        unsafe { self.bytes[..self.glance.len_with_header()].assume_init_ref() }
+            .split_at(header_len)
     }
 }
 

@@ -91,9 +91,13 @@ impl State {
         for (glance, parts) in glances.into_iter().rev() {
             // SAFETY: they are the bytes of the message, and are not cleared meanwhile.
             #[allow(unsafe_code)]
-            let parts =
+            let [header, payload] =
                 parts.map(|part| unsafe { std::slice::from_raw_parts(part.base, part.len) });
-            let key = self.record_glance(glance, parts);
+            let key = self.record_glance(glance);
+            if let Some(arrival) = self.arrivals.get_mut(key) {
+                arrival.bytes = self.work.spares.copy_of(payload);
+                arrival.am = Some((self.work.spares.copy_of(header), glance.pair));
+            }
             self.notices.push_front(Notice::Message(key));
         }
     }

@@ -6,7 +6,7 @@ use std::rc::Rc;
 
 use ucs::Result;
 
-use super::completion::State;
+use super::request::State;
 use super::shared::Shared;
 use super::slot::Handle;
 use super::waiters::OnDrop;
@@ -14,7 +14,6 @@ use super::{Endpoint, ReadRequest, RecvBuffer, SendBuffer, SendRequest, Worker};
 use crate::am::Incoming;
 use crate::am::glance::{Copied, Glance};
 use crate::engine::{Topic, Urge};
-use crate::message::flow::OVERHEAD;
 use crate::wire::{AmBrief, AmWord, Header};
 
 /// The protocol of an active message. By default it is chosen by size.
@@ -101,6 +100,9 @@ impl Worker {
 
     /// Waits until [`am_claim`](Self::am_claim) takes a message, which is how a task receives
     /// active messages. Dropping the future loses nothing.
+    ///
+    /// # Errors
+    /// `NotConnected` in a child of `fork`.
     pub async fn am_claim_async(&self, id: u16) -> Result<AmMessage> {
         self.shared.until(Topic::Unhandled(id), || self.am_claim(id), || ()).await
     }
@@ -120,8 +122,7 @@ pub struct AmMessage {
 }
 
 enum Body {
-    /// The budget counts it only once its handler has returned and left it alive. Until then
-    /// `Shared::showing` has this number.
+    /// With its number. It gets an arrival only if its handler returns and leaves it alive.
     Glance(Copied, u64),
     Arrival(Incoming),
     /// The engine has it back.
@@ -132,16 +133,22 @@ impl Shared {
     /// Gives a glance to its handler.
     #[inline(always)]
     pub(super) fn show_glance(self: &Rc<Self>, copied: Copied) {
-        let (Glance { link, word, .. }, len) = (copied.glance, copied.len());
-        let number = self.waiters.next_number();
+        let (glance, number) = (copied.glance, self.waiters.next_number());
         self.showing.set(Some(number));
         let _count_if_kept = OnDrop(|| {
             if self.showing.take().is_some() {
-                self.with_engine(|engine| engine.state.charge_late(link, len));
+                self.keep_glance(number, glance);
             }
         });
         let message = AmMessage { worker: self.clone(), body: Body::Glance(copied, number) };
-        self.show(AmWord::from_bits(word).id, message);
+        self.show(AmWord::from_bits(glance.word).id, message);
+    }
+
+    #[cold]
+    fn keep_glance(&self, number: u64, glance: Glance) {
+        self.with_engine(|engine| {
+            self.kept.borrow_mut().insert(number, engine.state.record_glance(glance));
+        });
     }
 
     #[inline(always)]
@@ -196,7 +203,7 @@ impl AmMessage {
     }
 
     /// An endpoint to its sender: our half of the pair if we have one, or else one that lasts as
-    /// long as the sender's.
+    /// long as the sender's and has no stream to receive.
     pub fn reply_endpoint(&self) -> Endpoint {
         let (link, pair) = self.read(
             |Copied { glance, .. }| (glance.link, glance.pair),
@@ -221,8 +228,9 @@ impl AmMessage {
     #[inline(never)]
     fn release(&mut self) {
         match std::mem::replace(&mut self.body, Body::Gone) {
-            Body::Glance(copied, _) => self.worker.with_engine(|engine| {
-                engine.state.refund(copied.glance.link, copied.len() + OVERHEAD);
+            Body::Glance(_, number) => self.worker.with_engine(|engine| {
+                let arrival = self.worker.kept.borrow_mut().remove(&number);
+                arrival.into_iter().for_each(|arrival| engine.discard(arrival));
             }),
             Body::Arrival(incoming) => {
                 self.worker.with_engine(|engine| engine.am_release(incoming));

@@ -27,7 +27,7 @@ impl Worker {
     /// Dropping it loses nothing: the worker's futures go back to making progress themselves.
     ///
     /// # Errors
-    /// `Unsupported` without [`wakeup`](crate::WorkerBuilder::wakeup), and `Busy` if the worker
+    /// `Unsupported` without [`wakeup`](crate::WorkerBuilder::with_wakeup), and `Busy` if the worker
     /// has a driver. The future fails if `readable` does.
     pub fn driver<F>(&self, readable: F) -> Result<impl Future<Output = Result<()>> + use<F>>
     where
@@ -47,7 +47,7 @@ impl Worker {
     /// # let config = Config::from_vars([("UCX_NET_DEVICES", "lo")])?;
     /// let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build()?;
     /// tokio::task::LocalSet::new().block_on(&runtime, async {
-    ///     let worker = Context::new(config)?.worker_builder().wakeup(true).build()?;
+    ///     let worker = Context::new(config)?.worker_builder().with_wakeup(true).build()?;
     ///     tokio::task::spawn_local(worker.tokio_driver()?);
     ///
     ///     let peer = worker.connect(worker.address())?;

@@ -9,7 +9,7 @@ use ucs::Error;
 use ucs::slab::Key;
 use uct::{Posted, Started, Ticket};
 
-use super::completion::State;
+use super::request::State;
 use super::shared::Shared;
 use super::slot::Handle;
 use super::{ReadRequest, RecvBuffer, Request, SendBuffer, SendRequest};
@@ -140,7 +140,8 @@ impl Endpoint {
         self.take_bytes(1, buffer)
     }
 
-    /// Like [`stream_recv`](Self::stream_recv), but waits until `buffer` is full.
+    /// Like [`stream_recv`](Self::stream_recv), but waits until `buffer` is full. For a `Vec` that
+    /// is its capacity, so give one that is reused as a [`Slice`](crate::Slice).
     ///
     /// If the request is dropped once it has taken a byte, it goes on to take and lose them all.
     pub fn stream_recv_exact<B: RecvBuffer>(&self, buffer: B) -> ReadRequest<B> {

@@ -46,7 +46,8 @@ unsafe fn call<T, R>(
     // SAFETY: the caller vouches for it.
     let value = unsafe { &mut *generic.state().cast::<T>() };
     let result = catch_unwind(AssertUnwindSafe(|| call(value).map_err(|error| error.status())));
-    match result.unwrap_or(Err(Status::Io)) {
+    // Dropping what it panicked with could panic again.
+    match result.map_err(std::mem::forget).unwrap_or(Err(Status::Io)) {
         // These would say something else of the request, or of the transport.
         Err(Status::Truncated | Status::Canceled | Status::NoResource | Status::NotConnected) => {
             Err(Status::Io)

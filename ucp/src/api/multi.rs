@@ -22,7 +22,8 @@ use crate::tag::Placed;
 
 impl Worker {
     /// Posts `buffer` for every message that [`tag_recv`](Self::tag_recv) would match, until it
-    /// retires. They are packed without padding, in the order in which they match.
+    /// retires. They are packed without padding, in the order in which they match. A `Vec` offers
+    /// its length here, and not its capacity.
     ///
     /// It retires when it has less room left than [`min_multi_recv`](Self::min_multi_recv), or
     /// none, or when a message does not fit the room left. That message goes whole to the next
@@ -88,6 +89,12 @@ pub struct Released<B> {
     pub unread: Vec<Placement>,
 }
 
+impl<B> Released<B> {
+    fn new((outcome, buffer): (Outcome, B), unread: Vec<Placement>) -> Self {
+        Self { buffer, canceled: outcome.result.is_err(), unread }
+    }
+}
+
 /// The engine's record of a buffer.
 struct Posting {
     worker: Rc<Shared>,
@@ -100,9 +107,8 @@ impl Posting {
         self.worker.engine.borrow().next_placed(self.key).map(|placed| Placement::new(placed, size))
     }
 
-    fn release<B>(&self, size: usize, (outcome, buffer): (Outcome, B)) -> Released<B> {
-        let unread = std::iter::from_fn(|| self.next(size)).collect();
-        Released { buffer, canceled: outcome.result.is_err(), unread }
+    fn unread(&self, size: usize) -> Vec<Placement> {
+        std::iter::from_fn(|| self.next(size)).collect()
     }
 }
 
@@ -172,6 +178,7 @@ impl<B> MultiRecv<B> {
     }
 
     /// Makes progress until it is released or `timeout` has passed, and says which.
+    #[must_use = "the time may have run out"]
     pub fn wait_for(&self, timeout: Duration) -> bool {
         self.handle.wait_for(timeout)
     }
@@ -185,7 +192,7 @@ impl<B> MultiRecv<B> {
     /// Makes progress until it is released, and gives the buffer back.
     pub fn wait(self) -> Released<B> {
         let Self { posting, handle, memory } = self;
-        posting.release(memory.len, handle.wait())
+        Released::new(handle.wait(), posting.unread(memory.len))
     }
 }
 
@@ -193,9 +200,11 @@ impl<B> Future for MultiRecv<B> {
     type Output = Released<B>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Released<B>> {
-        let finished = ready!(self.handle.poll(context));
-        // This takes every completion, so `next_message` never leads to the buffer again.
-        Poll::Ready(self.posting.release(self.memory.len, finished))
+        ready!(self.handle.poll_finished(context));
+        // Every completion goes before the buffer does, so that `next_message` cannot lead to it
+        // again, even after a panic.
+        let unread = self.posting.unread(self.memory.len);
+        self.handle.poll(context).map(|finished| Released::new(finished, unread))
     }
 }
 

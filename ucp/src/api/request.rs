@@ -1,26 +1,99 @@
-//! The handles of operations in progress.
+//! The handles of operations that yield a value, or bytes with no tag.
 
 use std::fmt;
 use std::pin::Pin;
-use std::task::{Context, Poll};
+use std::rc::Rc;
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use ucs::{Error, Result, Status};
+use ucs::Result;
+use ucs::slab::Key;
 
-use super::completion::State;
+use super::RecvBuffer;
+use super::shared::{SPENT, Shared};
 use super::slot::Handle;
-use super::{RecvBuffer, SendBuffer};
-use crate::TagInfo;
-use crate::engine::Outcome;
+use crate::data::Datatype;
+use crate::engine::{Active, Engine};
 
-/// A send or a put, and the buffer that it owns. Await it, or [`wait`](Self::wait) for it.
+/// An operation that owns a `T`, and may have needed no request.
+pub(super) enum State<T: 'static> {
+    /// It was done at once, and needed no slot.
+    Done(T),
+    Started(Handle<T>),
+    /// Its future has given its outcome.
+    Spent,
+}
+
+impl<T> State<T> {
+    #[inline]
+    pub(super) fn is_complete(&self) -> bool {
+        matches!(self, Self::Done(_)) || self.handle().is_some_and(Handle::is_finished)
+    }
+
+    #[inline]
+    pub(super) fn handle(&self) -> Option<&Handle<T>> {
+        if let Self::Started(handle) = self { Some(handle) } else { None }
+    }
+
+    pub(super) fn wait_for(&self, timeout: Duration) -> bool {
+        matches!(self, Self::Done(_)) || self.handle().expect(SPENT).wait_for(timeout)
+    }
+
+    /// Gives the bytes that it moved, which are `done_len` if that was at once, and the `T`.
+    #[inline(always)]
+    pub(super) fn wait(self, done_len: usize) -> (Result<usize>, T) {
+        match self {
+            Self::Done(value) => (Ok(done_len), value),
+            Self::Started(handle) => {
+                let (outcome, value) = handle.wait();
+                (outcome.result.map(|()| outcome.len), value)
+            }
+            Self::Spent => spent(),
+        }
+    }
+
+    /// Takes it once it is complete, so that waiting for it returns at once.
+    #[inline]
+    pub(super) fn poll_take(&mut self, context: &Context<'_>) -> Poll<Self> {
+        if let Some(handle) = self.handle() {
+            ready!(handle.poll_finished(context));
+        }
+        Poll::Ready(std::mem::replace(self, Self::Spent))
+    }
+}
+
+#[cold]
+fn spent() -> ! {
+    panic!("{SPENT}")
+}
+
+/// Nothing points to a `T` that is here, and it is never pinned.
+impl<T> Unpin for State<T> {}
+
+/// A flush, a close or an atomic operation, which yields a `T`. Await it, or
+/// [`wait`](Self::wait) for it.
 ///
-/// Dropping it lets the send carry on as the worker makes progress, and drops the buffer after
-/// that. Forgetting it does the same but leaks.
-#[must_use = "a send is not known to have left this process until it is complete"]
-pub struct SendRequest<B: SendBuffer>(pub(super) State<B>);
+/// Dropping it lets the operation carry on as the worker makes progress.
+#[must_use = "an operation is not known to have succeeded until it is complete"]
+pub struct Request<T: 'static = ()>(pub(super) State<T>);
 
-impl<B: SendBuffer> SendRequest<B> {
+impl Request {
+    pub(super) fn start(worker: &Rc<Shared>, start: impl FnOnce(&mut Engine, Active)) -> Self {
+        let (handle, request) = Handle::start(worker, 0, (), |()| Datatype::EMPTY);
+        worker.with_engine(|engine| start(engine, request));
+        Self(State::Started(handle))
+    }
+
+    #[inline]
+    pub(super) fn flush(worker: &Rc<Shared>, only: Option<Key>) -> Self {
+        if worker.engine.borrow_mut().is_flushed(only) {
+            return Self(State::Done(()));
+        }
+        Self::start(worker, |engine, flush| engine.flush(only, flush))
+    }
+}
+
+impl<T> Request<T> {
     /// Whether [`wait`](Self::wait) would return at once. Makes no progress.
     #[inline]
     #[must_use]
@@ -28,35 +101,22 @@ impl<B: SendBuffer> SendRequest<B> {
         self.0.is_complete()
     }
 
-    /// Makes progress until the send is complete or `timeout` has passed, and says which.
+    /// Makes progress until it is complete or `timeout` has passed, and says which.
+    #[must_use = "the time may have run out"]
     pub fn wait_for(&self, timeout: Duration) -> bool {
         self.0.wait_for(timeout)
     }
 
-    /// Asks that a tagged message that no receive has matched be withdrawn, or an active message
-    /// of which nothing has gone. Anything else is left as it is.
-    ///
-    /// The send still has one outcome, which may need the peer's answer: `Canceled` if the message
-    /// will never be received, success if it has been or can be, or the endpoint's error.
-    pub fn cancel(&self) {
-        if let Some(handle) = self.0.handle() {
-            handle.cancel_send();
-        }
-    }
-
-    /// Makes progress until the send is complete, and gives back the buffer.
-    ///
-    /// Success means that the message needs nothing more of this process. Only for a synchronous
-    /// send does it mean that the peer has received it.
+    /// Makes progress until it is complete.
     #[inline(always)]
-    pub fn wait(self) -> (Result<()>, B) {
-        let (result, buffer) = self.0.wait(0);
-        (result.map(drop), buffer)
+    pub fn wait(self) -> Result<T> {
+        let (result, value) = self.0.wait(0);
+        result.map(|_| value)
     }
 }
 
-impl<B: SendBuffer> Future for SendRequest<B> {
-    type Output = (Result<()>, B);
+impl<T> Future for Request<T> {
+    type Output = Result<T>;
 
     #[inline]
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
@@ -64,130 +124,73 @@ impl<B: SendBuffer> Future for SendRequest<B> {
     }
 }
 
-/// A receive, and the buffer that it owns. Await it, or [`wait`](Self::wait) for it.
+/// A get, a stream receive or the receive of an active message, and the buffer that it owns. Await
+/// it, or [`wait`](Self::wait) for it.
 ///
-/// Dropping it cancels it if no message has matched it. If one has, that message is lost. Where
-/// that matters, give a timeout or `select!` only `&mut` of it, and afterwards
-/// [`cancel`](Self::cancel) it and take its outcome. Forgetting it leaks the buffer, and the
-/// receive stays posted.
-#[must_use = "dropping a receive cancels it"]
-pub struct RecvRequest<B: RecvBuffer>(pub(super) Handle<B>);
+/// Dropping it cancels a stream receive that has taken nothing. Anything else carries on, and its
+/// bytes are lost.
+#[must_use = "its bytes are lost unless it is waited for"]
+pub struct ReadRequest<B: RecvBuffer> {
+    pub(super) state: State<B>,
+    /// The bytes that were read, if that was done at once.
+    pub(super) len: usize,
+}
 
-impl<B: RecvBuffer> RecvRequest<B> {
+impl<B: RecvBuffer> ReadRequest<B> {
+    pub(super) fn started(handle: Handle<B>) -> Self {
+        Self { state: State::Started(handle), len: 0 }
+    }
+
     /// Whether [`wait`](Self::wait) would return at once. Makes no progress.
     #[inline]
     #[must_use]
     pub fn is_complete(&self) -> bool {
-        self.0.is_finished()
+        self.state.is_complete()
     }
 
-    /// Makes progress until the receive is complete or `timeout` has passed, and says which.
+    /// Makes progress until it is complete or `timeout` has passed, and says which.
+    #[must_use = "the time may have run out"]
     pub fn wait_for(&self, timeout: Duration) -> bool {
-        self.0.wait_for(timeout)
+        self.state.wait_for(timeout)
     }
 
-    /// Completes the receive as [`Canceled`](RecvError::Canceled) if no message has matched it,
-    /// and says whether it did.
+    /// Completes a stream receive that has taken nothing as `Canceled`, and says whether it did.
     pub fn cancel(&self) -> bool {
-        self.0.cancel()
+        self.state.handle().is_some_and(Handle::cancel)
     }
 
-    /// Makes progress until the receive is complete, and gives back the buffer.
-    ///
-    /// An unmatched receive belongs to no peer, so no peer's death ends this wait.
+    /// Makes progress until it is complete. Gives the number of bytes, and the buffer.
     #[inline(always)]
-    pub fn wait(self) -> (Result<TagInfo, RecvError>, B) {
-        Self::conclude(self.0.wait())
-    }
-
-    #[inline(always)]
-    fn conclude((outcome, mut buffer): (Outcome, B)) -> (Result<TagInfo, RecvError>, B) {
-        let result = RecvError::outcome(outcome);
-        if let Ok(info) = result {
-            // SAFETY: a receive succeeds only when the whole message is in its buffer.
+    pub fn wait(self) -> (Result<usize>, B) {
+        let (result, mut buffer) = self.state.wait(self.len);
+        if let Ok(len) = result {
+            // SAFETY: it succeeds only when that many bytes are in its buffer.
             #[allow(unsafe_code)]
             unsafe {
-                buffer.filled(info.len);
+                buffer.filled(len);
             }
         }
         (result, buffer)
     }
 }
 
-impl<B: RecvBuffer> Future for RecvRequest<B> {
-    type Output = (Result<TagInfo, RecvError>, B);
+impl<B: RecvBuffer> Future for ReadRequest<B> {
+    type Output = (Result<usize>, B);
 
     #[inline]
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        self.0.poll(context).map(Self::conclude)
+        self.state.poll_take(context).map(|state| Self { state, len: self.len }.wait())
     }
 }
 
-/// Why a receive did not deliver a message.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum RecvError {
-    /// The message was longer than the buffer, and is gone. Its send succeeds all the same.
-    Truncated(TagInfo),
-    /// It was canceled, or its worker was dropped.
-    Canceled,
-    /// It matched a message whose sender failed before all of it had come.
-    Failed(Error),
-}
-
-impl RecvError {
-    #[inline(always)]
-    pub(super) fn outcome(Outcome { result, tag, len }: Outcome) -> Result<TagInfo, Self> {
-        let info = TagInfo { tag, len };
-        result.map(|()| info).map_err(|error| match error.status() {
-            Status::Truncated => Self::Truncated(info),
-            Status::Canceled => Self::Canceled,
-            _ => Self::Failed(error),
-        })
-    }
-}
-
-impl fmt::Display for RecvError {
+impl<T> fmt::Debug for Request<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Truncated(TagInfo { tag, len }) => {
-                write!(
-                    f,
-                    "the message with tag {tag:#x} has {len} bytes, more than the buffer holds"
-                )
-            }
-            Self::Canceled => f.write_str("the receive was canceled"),
-            Self::Failed(error) => error.fmt(f),
-        }
+        f.debug_struct("Request").field("complete", &self.is_complete()).finish()
     }
 }
 
-impl std::error::Error for RecvError {}
-
-impl From<RecvError> for Error {
-    fn from(error: RecvError) -> Self {
-        match error {
-            RecvError::Truncated(_) => Self::new(Status::Truncated, error.to_string()),
-            RecvError::Canceled => Self::new(Status::Canceled, error.to_string()),
-            RecvError::Failed(error) => error,
-        }
-    }
-}
-
-impl From<RecvError> for std::io::Error {
-    fn from(error: RecvError) -> Self {
-        Error::from(error).into()
-    }
-}
-
-impl<B: SendBuffer> fmt::Debug for SendRequest<B> {
+impl<B: RecvBuffer> fmt::Debug for ReadRequest<B> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("SendRequest").field("complete", &self.is_complete()).finish()
-    }
-}
-
-impl<B: RecvBuffer> fmt::Debug for RecvRequest<B> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("RecvRequest").field("complete", &self.is_complete()).finish()
+        f.debug_struct("ReadRequest").field("complete", &self.is_complete()).finish()
     }
 }

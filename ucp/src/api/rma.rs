@@ -4,7 +4,7 @@
 use ucs::{Result, error};
 use uct::{AtomicOp, IoVec, Started, Width};
 
-use super::completion::State;
+use super::request::State;
 use super::slot::Handle;
 use super::{Endpoint, ReadRequest, RecvBuffer, Request, SendBuffer, SendRequest};
 use crate::RemoteKey;

@@ -30,6 +30,8 @@ pub(super) struct Shared {
     pub(super) am_handlers: RefCell<FxHashMap<u16, AmHandler>>,
     /// The number of the glance whose handler is running, unless that has dropped it.
     pub(super) showing: Cell<Option<u64>>,
+    /// By number, the arrivals of the glances that have outlived their handler.
+    pub(super) kept: RefCell<FxHashMap<u64, Key>>,
     pub(super) error_handlers: RefCell<FxHashMap<Key, ErrorHandler>>,
     pub(super) waiters: Waiters,
     pub(super) context: Context,
@@ -60,6 +62,7 @@ impl Shared {
             in_handler: Cell::new(false),
             am_handlers: RefCell::default(),
             showing: Cell::new(None),
+            kept: RefCell::default(),
             error_handlers: RefCell::default(),
             waiters: Waiters::default(),
             context,

@@ -75,6 +75,9 @@ unsafe fn vacate<B>(worker: &Shared, slot: NonNull<Slot>) -> B {
 }
 
 /// The callback of a request whose handle was dropped.
+///
+/// # Safety
+/// It has finished, in a slot of `worker` that holds a `B`.
 unsafe fn discard<B>(request: NonNull<Request>, worker: *const ()) {
     // SAFETY: the request has finished and is in a slot that holds a `B`. Only its worker calls
     // this, so that is alive.
@@ -275,7 +278,8 @@ pub(super) unsafe fn run_borrowed(
 
     impl Drop for Drain<'_> {
         fn drop(&mut self) {
-            if !self.0.is_finished() && !self.0.cancel() {
+            // A busy engine has refused the request, with the panic that is unwinding.
+            if !self.0.worker.engine.is_borrowed() && !self.0.is_finished() && !self.0.cancel() {
                 self.0.worker.progress_until(None, self.0.request());
             }
         }

@@ -7,7 +7,7 @@ use std::rc::Rc;
 use ucs::Result;
 use ucs::slab::Key;
 
-use super::completion::State;
+use super::request::State;
 use super::shared::Shared;
 use super::slot::{Handle, run_borrowed};
 use super::waiters::OnDrop;
@@ -99,12 +99,18 @@ impl Worker {
 
     /// Waits until [`tag_probe`](Self::tag_probe) finds a message. Dropping the future loses
     /// nothing.
+    ///
+    /// # Errors
+    /// `NotConnected` in a child of `fork`.
     pub async fn tag_probe_async(&self, tag: u64, mask: u64) -> Result<TagInfo> {
         self.until_arrival((tag, mask), || self.tag_probe(tag, mask)).await
     }
 
     /// Waits until [`tag_claim`](Self::tag_claim) takes a message. Dropping the future loses
     /// nothing, so this suits `select!` and messages of unknown length.
+    ///
+    /// # Errors
+    /// `NotConnected` in a child of `fork`.
     pub async fn tag_claim_async(&self, tag: u64, mask: u64) -> Result<Message> {
         self.until_arrival((tag, mask), || self.tag_claim(tag, mask)).await
     }

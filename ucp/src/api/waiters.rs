@@ -107,7 +107,7 @@ impl Shared {
         )
     }
 
-    /// Waits until `find` gives something, or fails because the worker was dropped.
+    /// Waits until `find` gives something, or fails because the worker was dropped or inherited.
     pub(super) async fn until<T>(
         self: &Rc<Self>,
         topic: Topic,
@@ -118,7 +118,8 @@ impl Shared {
         let _leave = OnDrop(|| drop(self.waiters.leave(seat)));
         let mut find_or_fail = || {
             let over = || Err(error!(Canceled, "the worker was dropped"));
-            find().map(Ok).or_else(|| self.waiters.is_over.get().then(over))
+            let found = find().map(Ok).or_else(|| self.waiters.is_over.get().then(over));
+            found.or_else(|| self.context.check_own().err().map(Err))
         };
         poll_fn(|context| self.poll((context, seat), &mut find_or_fail, &watch)).await
     }

@@ -26,13 +26,9 @@ pub struct WorkerBuilder {
 }
 
 impl WorkerBuilder {
-    pub(crate) fn new(context: Context) -> Self {
-        Self { context, options: Options::default(), min_multi_recv: DEFAULT_MIN_MULTI_RECV }
-    }
-
     /// Lets the worker [sleep](Worker::wait). Its peers on this host then pay a memory fence for
     /// each message.
-    pub fn wakeup(mut self, wakeup: bool) -> Self {
+    pub fn with_wakeup(mut self, wakeup: bool) -> Self {
         self.options.wakeup = wakeup;
         self
     }
@@ -60,10 +56,34 @@ impl WorkerBuilder {
     }
 }
 
+impl Context {
+    /// Makes a worker for the calling thread, with an interface on every device.
+    pub fn worker(&self) -> Result<Worker> {
+        self.worker_builder().build()
+    }
+
+    /// Starts to describe a worker that is not to have the defaults.
+    pub fn worker_builder(&self) -> WorkerBuilder {
+        let (context, options) = (self.clone(), Options::default());
+        WorkerBuilder { context, options, min_multi_recv: DEFAULT_MIN_MULTI_RECV }
+    }
+}
+
+/// Whether a worker may sleep after [`Worker::arm`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use = "a worker that sleeps unarmed may never wake"]
+pub enum Armed {
+    /// Its descriptor will tell of whatever happens next.
+    Yes,
+    /// There is work after all, or its [`Signal`] was raised. Make progress first.
+    No,
+}
+
 /// Sends, receives and makes progress for one thread.
 ///
 /// Dropping it closes its connections and cancels its requests, whose handles stay valid. Sends
-/// that were complete still arrive.
+/// that were complete still arrive, for which it may wait up to `UCX_TCP_LINGER` or `UCX_RC_LINGER`
+/// on each device.
 pub struct Worker {
     pub(super) shared: Rc<Shared>,
     pub(super) min_multi_recv: Cell<usize>,
@@ -113,21 +133,20 @@ impl Worker {
     }
 
     /// The descriptor that becomes readable, after [`arm`](Self::arm), when there is reason to
-    /// make progress. Like the other calls for sleeping, it needs [`WorkerBuilder::wakeup`].
+    /// make progress. Like the other calls for sleeping, it needs [`WorkerBuilder::with_wakeup`].
     pub fn event_fd(&self) -> Result<BorrowedFd<'_>> {
         let fd = self.event_fd.as_ref().map(AsFd::as_fd);
         fd.ok_or_else(|| error!(Unsupported, "the worker was not built with wakeup"))
     }
 
     /// Prepares to sleep on [`event_fd`](Self::event_fd), once [`progress`](Self::progress) has
-    /// returned 0. Returns false if there is work after all, or the [`signal`](Self::signal) was
-    /// raised. After any other call on the worker or its handles, arm it again.
+    /// returned 0. After any other call on the worker or its handles, arm it again.
     ///
     /// # Errors
     /// `Unsupported` without wakeup, and `Busy` while the worker has a [`driver`](Self::driver).
-    pub fn arm(&self) -> Result<bool> {
+    pub fn arm(&self) -> Result<Armed> {
         self.check_undriven()?;
-        self.shared.engine.borrow_mut().arm()
+        Ok(if self.shared.engine.borrow_mut().arm()? { Armed::Yes } else { Armed::No })
     }
 
     /// Sleeps until there may be reason to make progress, or until `timeout` has passed.
@@ -136,14 +155,14 @@ impl Worker {
     pub fn wait(&self, timeout: Duration) -> Result<()> {
         self.event_fd()?;
         self.check_undriven()?;
-        if (timeout.is_zero() || !self.shared.linger()) && self.arm()? {
+        if (timeout.is_zero() || !self.shared.linger()) && self.arm()? == Armed::Yes {
             ucs::sys::wait_readable(self.event_fd()?, timeout)?;
         }
         Ok(())
     }
 
     /// A handle with which any thread can wake this worker.
-    pub fn signal(&self) -> Result<Signal> {
+    pub fn signal_handle(&self) -> Result<Signal> {
         self.shared.engine.borrow().signal()
     }
 }

@@ -85,7 +85,7 @@ fn map(context: &Context, params: Masked<ucp_mem_map_params_t>) -> Result<Memh> 
         None | Some(UCS_MEMORY_TYPE_UNKNOWN) if allocates => MemoryKind::Host,
         stated => context.kind_of(base, stated)?,
     };
-    let options = options_for(context, flags, params.prot().get()).memory(kind);
+    let options = options_for(context, flags, params.prot().get()).kind(kind);
     // SAFETY: the client gives up what is at a fixed address, and keeps its own memory mapped
     // for as long as it has the handle.
     let mapping = unsafe {

@@ -318,8 +318,8 @@ fn walk_list(
             (*index, *start) = (*index + 1, *start + segment.len);
             continue;
         }
-        segment.split_off(offset - *start);
-        let piece = segment.split_off(len);
+        segment.split_to(offset - *start);
+        let piece = segment.split_to(len);
         (offset, len) = (offset + piece.len, len - piece.len);
         if !visit(piece) {
             break;

@@ -37,7 +37,11 @@ impl Engine {
         };
         (close.step, close.endpoint, endpoint.closing) = (Step::Close, Some(key), true);
         let has_lost_nothing = endpoint.submitted == endpoint.flushed;
-        if endpoint.link().is_none() && has_lost_nothing && endpoint.early.is_empty() {
+        let is_done = endpoint.link().is_none() && has_lost_nothing && endpoint.early.is_empty();
+        if endpoint.error().is_some() {
+            self.end_landing(key, closed());
+        }
+        if is_done {
             self.end_endpoint(key, closed());
             return self.state.work.finish(close);
         }
@@ -59,11 +63,17 @@ impl Engine {
         self.state.work.schedule(Task::Transmit(link));
     }
 
-    /// Finishes the closes of a link on which none of our requests is left.
+    /// Finishes the closes of a link on which none of our requests is left, but for those of
+    /// endpoints with a stream receive that is being written.
     pub(super) fn finish_closes(&mut self, key: Key) {
-        while let Some(link) = self.state.links.get_mut(key)
-            && let Some(mut close) = link.closers.pop()
-        {
+        let closers = self.state.links.get_mut(key).map(|link| std::mem::take(&mut link.closers));
+        for mut close in closers.into_iter().flatten() {
+            let is_landing = close.endpoint.and_then(|key| self.state.landing_link(key)).is_some();
+            let link = self.state.links.get_mut(key).expect("a close that need not wait ends none");
+            if is_landing {
+                link.closers.push(close);
+                continue;
+            }
             if let Some(fault) = link.order.fault.take() {
                 close.doom(fault);
             }
@@ -174,9 +184,19 @@ impl Engine {
             race.links().for_each(|link| state.say_goodbye(link, pair, Sequel::Nothing));
         }
         self.leave_way(way, Some(&error));
+        self.end_landing(key, error);
         self.end_stream_soon(key);
         self.state.report_failure(key);
         self.state.tidy_endpoint(key);
+    }
+
+    /// Takes back the buffer of a stream receive that is being written, for a close that cannot
+    /// wait for it. Only ending its connection does that.
+    fn end_landing(&mut self, key: Key, error: Error) {
+        let is_closing = self.state.endpoints.get(key).is_some_and(|endpoint| endpoint.closing);
+        if let Some(link) = self.state.landing_link(key).filter(|_| is_closing) {
+            self.end_link(link, error);
+        }
     }
 }
 

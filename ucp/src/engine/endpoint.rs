@@ -7,7 +7,7 @@ use std::collections::{HashMap, VecDeque};
 use std::ops::{Deref, DerefMut};
 
 use ucs::slab::{Key, Slab};
-use ucs::{Error, Status, error};
+use ucs::{Error, Status, error, log};
 use uct::Ticket;
 
 use super::{Active, Engine, Line, Notice, Queue, State, Step, Task};
@@ -182,6 +182,11 @@ impl State {
                     self.tidy(oldest, true);
                 }
                 return;
+            }
+            Way::Unused if is_overdue && !endpoint.inbox.is_empty() => {
+                let (len, most) = (endpoint.inbox.len(), MAX_FORSAKEN);
+                log!(Warn, "dropped {len} unread bytes of a stream: {most} more have ended since");
+                true
             }
             Way::Unused => endpoint.inbox.is_empty(),
             Way::Ended(_) => true,

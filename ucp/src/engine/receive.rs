@@ -256,8 +256,8 @@ impl Engine {
         let Some(&Link { interface, .. }) = self.state.links.get(key) else { return };
         let (state, interface) = (&mut self.state, &mut self.interfaces[interface]);
         let max_segments = interface.capabilities().max_iov;
-        // SAFETY: each destination stays untouched until `Landed`, or until `end_link`, which
-        // closes this endpoint first. The transport refuses a destination that is too short.
+        // SAFETY: each destination stays valid, and has no reference to it, until `Landed`, or
+        // until `end_link`, which closes this endpoint first. The transport refuses a short one.
         #[allow(unsafe_code)]
         let place = |segments: Segments| unsafe { interface.land(&segments) }.is_ok();
         let landing = match frame {

@@ -13,6 +13,7 @@ use super::Engine;
 
 /// Wakes a sleeping [`Worker`](crate::Worker), from any thread.
 #[derive(Clone, Debug)]
+#[must_use = "it wakes the worker only when it is raised"]
 pub struct Signal(Arc<Descriptor>);
 
 impl Signal {

@@ -36,18 +36,11 @@ impl Context {
     }
 }
 
-/// `len` bytes at `offset` of `memory`.
-fn locate(mut memory: IoVec, offset: usize, len: usize) -> Result<IoVec, Status> {
-    let fits = offset.checked_add(len).is_some_and(|end| end <= memory.len);
-    memory.split_off(offset);
-    if fits { Ok(memory.split_off(len)) } else { Err(Status::OutOfRange) }
-}
-
 impl Device {
     /// # Safety
     /// `memory` is on the device, and readable.
     pub(super) unsafe fn read(&self, memory: IoVec, offset: usize, out: &mut [u8]) -> Result<()> {
-        let source = locate(memory, offset, out.len())?;
+        let source = memory.range(offset, out.len())?;
         // SAFETY: the caller vouches for one range, and the other is a slice that is as long.
         unsafe { self.cuda.copy(self.kind, out.as_mut_ptr(), source) }
     }
@@ -55,7 +48,7 @@ impl Device {
     /// # Safety
     /// `memory` is on the device, and writable.
     pub(super) unsafe fn write(&self, memory: IoVec, offset: usize, bytes: &[u8]) -> Result<()> {
-        let destination = locate(memory, offset, bytes.len())?;
+        let destination = memory.range(offset, bytes.len())?;
         // SAFETY: the caller vouches for one range, and the other is a slice that is as long.
         unsafe { self.cuda.copy(self.kind, destination.base, bytes.into()) }
     }

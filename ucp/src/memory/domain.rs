@@ -57,7 +57,8 @@ impl Domain {
     /// # Safety
     /// As for [`MemoryDomain::register`], until the result is dropped.
     pub(crate) unsafe fn pin(&self, memory: IoVec, params: RegisterParams) -> Result<Pin> {
-        // SAFETY: the caller makes the same promise.
+        // SAFETY: the caller makes the same promise. A cached key outlives the pin, but peers are
+        // shown only those that read, and `docs/failures.md` counts that among what they may do.
         unsafe {
             match &self.cache {
                 Some(cache) => cache.get(memory, params).map(Pin::Cached),

@@ -12,7 +12,7 @@ use crate::Context;
 pub(crate) const FORMAT: Format = Format { name: "exported mapping", magic: *b"UEp", version: 1 };
 
 ucs::record! {
-    struct Head {
+    pub(crate) struct Head {
         address: u64,
         len: u64,
         access: u8,

@@ -19,7 +19,7 @@ pub const FORMAT: Format = Format { name: "remote key", magic: *b"UKp", version:
 const NO_DOMAIN: u8 = u8::MAX;
 
 ucs::record! {
-    struct Head {
+    pub(crate) struct Head {
         /// The owner's context.
         owner: u64,
         low: u64,
@@ -32,13 +32,13 @@ ucs::record! {
 }
 
 /// Appends the index of a domain and something that it packed.
-pub(super) fn append_entry(out: &mut Vec<u8>, domain: usize, packed: &[u8]) {
+pub(crate) fn append_entry(out: &mut Vec<u8>, domain: usize, packed: &[u8]) {
     (domain as u8).append_to(out);
     append_string(out, packed);
 }
 
 /// Reads what calls of [`append_entry`] wrote.
-pub(super) fn entries<'a>(format: &Format, mut bytes: &'a [u8]) -> Result<Vec<(u8, &'a [u8])>> {
+pub(crate) fn entries<'a>(format: &Format, mut bytes: &'a [u8]) -> Result<Vec<(u8, &'a [u8])>> {
     let mut entries = Vec::new();
     while let Some(domain) = u8::take(&mut bytes) {
         let packed = take_string(&mut bytes).filter(|_| entries.len() < usize::from(NO_DOMAIN));

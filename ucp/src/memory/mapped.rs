@@ -109,6 +109,7 @@ impl Mapped {
         };
         for (index, domain) in context.domains().iter().enumerate().filter(|(_, d)| is_wanted(d)) {
             // SAFETY: the pages outlive the regions, and the caller vouches for other memory.
+            // Nothing is put through a domain whose writes can be late.
             match context.making_room(|| unsafe { domain.inner.register(memory, params) }) {
                 Ok(region) => mapped.regions.push((index, region)),
                 Err(why) if options.is_some() && domain.is_adapter() => {

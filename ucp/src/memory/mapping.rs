@@ -43,7 +43,7 @@ impl MapOptions {
 
     /// The kind of memory to allocate, in place of the host's. Of borrowed memory, the kind that
     /// it is, so that the driver need not be asked.
-    pub fn memory(self, kind: MemoryKind) -> Self {
+    pub fn kind(self, kind: MemoryKind) -> Self {
         Self { kind: Some(kind), ..self }
     }
 

@@ -3,7 +3,7 @@
 mod allocation;
 mod device;
 mod domain;
-mod export;
+pub(crate) mod export;
 pub(crate) mod key;
 mod mapped;
 mod mapping;

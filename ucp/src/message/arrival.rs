@@ -67,13 +67,12 @@ impl State {
         Ok(self.arrivals.insert(Arrival { info, bytes, pending, link, cost, am: None }))
     }
 
-    /// Records a whole active message that was taken in as a glance.
-    pub(crate) fn record_glance(&mut self, glance: Glance, [header, payload]: [&[u8]; 2]) -> Key {
-        let Glance { link, pair, word, .. } = glance;
-        let cost = self.charge_late(link, header.len() + payload.len());
-        let (info, spares) = (TagInfo { tag: word, len: payload.len() }, &mut self.work.spares);
-        let (bytes, am) = (spares.copy_of(payload), Some((spares.copy_of(header), pair)));
-        self.arrivals.insert(Arrival { info, bytes, pending: Pending::Nothing, link, cost, am })
+    /// Records, without its bytes, an active message that was taken in as a glance.
+    pub(crate) fn record_glance(&mut self, glance: Glance) -> Key {
+        let (link, cost) = (glance.link, self.charge_late(glance.link, glance.len_with_header()));
+        let info = TagInfo { tag: glance.word, len: glance.len as usize };
+        let (bytes, pending) = (Vec::new(), Pending::Nothing);
+        self.arrivals.insert(Arrival { info, bytes, pending, link, cost, am: None })
     }
 
     /// Whether receiving an arrival takes only a copy.

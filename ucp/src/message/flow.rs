@@ -17,7 +17,7 @@ use crate::engine::{Engine, State, Task, Timer, Violation};
 use crate::wire::{Ask, Frame, Grant, Relief};
 
 /// What keeping a message takes, beside its bytes.
-pub(crate) const OVERHEAD: usize = 256;
+pub(super) const OVERHEAD: usize = 256;
 /// What each peer may always have kept here, and what it starts with.
 pub(super) const MINIMUM: usize = 128 << 10;
 /// The most that one grant gives for payloads, and for headers alone.
@@ -31,6 +31,8 @@ const MIN_WINDOW: usize = 16 << 10;
 /// Headers would keep the budget full, and so make the rest of its flood a rendezvous each.
 const BRISK: usize = 64;
 const BRISK_PERIOD: Duration = Duration::from_millis(20);
+/// It waits for no more periods than this, since a receive may be posted for a later message.
+const MAX_PUT_OFF: u8 = 5;
 
 /// The longest eager message, header included, by which a peer can overdraw its credit.
 pub(super) const MAX_EAGER: usize = 256 << 20;
@@ -80,6 +82,8 @@ pub(crate) struct Account {
     allowed: usize,
     /// How many of its messages have been received lately.
     taken: usize,
+    /// The periods for which its ask has waited.
+    put_off: u8,
     /// What it had spent at the ask that we have not answered.
     asked_at: Option<u64>,
     /// What it last heard that there is room for.
@@ -154,7 +158,7 @@ impl State {
 
     /// Like [`charge`](Self::charge), for a message that was taken in as a glance. It is kept
     /// whatever has become of its link.
-    pub(crate) fn charge_late(&mut self, link: Key, len: usize) -> usize {
+    pub(super) fn charge_late(&mut self, link: Key, len: usize) -> usize {
         if self.links.get(link).is_some_and(|link| link.account.is_overdrawn()) {
             self.punish(link, OVERDRAWN);
         }
@@ -280,6 +284,7 @@ impl State {
         let promised = windows.headers.saturating_sub(MINIMUM);
         budget.promised = budget.promised - account.promised + promised;
         (account.promised, account.asked_at, account.told) = (promised, None, room);
+        account.put_off = 0;
         account.allowed = account.allowed.max(account.held + windows.headers);
         let [eager, bytes, headers] = [windows.eager, windows.bytes, windows.headers]
             .map(|window| spent.saturating_add(window as u64));
@@ -313,7 +318,9 @@ impl Engine {
         budget.is_timing = false;
         for &key in &budget.starved {
             if let Some(account) = links.get_mut(key).map(|link| &mut link.account) {
-                account.taken = if account.taken >= 2 * BRISK { BRISK } else { 0 };
+                account.put_off = account.put_off.saturating_add(1);
+                let is_brisk = account.taken >= 2 * BRISK && account.put_off < MAX_PUT_OFF;
+                account.taken = if is_brisk { BRISK } else { 0 };
             }
         }
         self.regrant();

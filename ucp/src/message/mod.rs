@@ -5,7 +5,7 @@ mod arrival;
 mod credit;
 mod eager;
 mod express;
-pub(crate) mod flow;
+mod flow;
 mod send;
 mod spares;
 

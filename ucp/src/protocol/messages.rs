@@ -11,7 +11,7 @@ use crate::{Config, RndvScheme};
 /// What an eager message is expected to cost beyond its transfer: one in five arrives before its
 /// receive and is copied again at 8 GB/s. This puts the thresholds where tag_lat and tag_bw
 /// cross over between UCX_RNDV_THRESH=inf and 0.
-const UNEXPECTED_COPY: Cost = Cost::new(0.0, 40.0);
+const UNEXPECTED_COPY: Cost = Cost::with_bandwidth(0.0, 40.0);
 /// What the two workers spend on a rendezvous: tag_lat with UCX_RNDV_THRESH=0, less the round trip.
 const RENDEZVOUS_NS: f64 = 1500.0;
 /// The largest message sent eagerly unless the user says so. Unexpected ones take memory.

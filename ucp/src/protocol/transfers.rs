@@ -3,10 +3,11 @@
 use ucs::cost::Cost;
 
 use super::{LaneModel, Protocol, Row, Source};
+use crate::rma::MAX_COPY;
 use crate::{Config, RmaScheme};
 
 /// The copy between the caller's buffer and the transport's.
-const STAGING: Cost = Cost::new(5.0, 40.0);
+const STAGING: Cost = Cost::with_bandwidth(5.0, 40.0);
 
 /// The row for a key that serves on the lane with this `index`. What no candidate covers is left
 /// to the target's worker.
@@ -37,7 +38,7 @@ pub(super) fn row(
     if is_native && modes.copy.max > 0 && source != Source::Imported {
         // A copied get that completes later must be one operation.
         let end =
-            if is_get && lane.is_network { modes.copy.max.saturating_add(1) } else { usize::MAX };
+            if is_get && lane.is_network { modes.copy.max.min(MAX_COPY) + 1 } else { usize::MAX };
         let per_frame =
             Cost { fixed: 0.0, per_byte: modes.copy.cost.fixed / modes.copy.max as f64 };
         let cost = modes.copy.cost + STAGING + per_frame;

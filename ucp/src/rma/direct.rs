@@ -66,7 +66,7 @@ impl Engine {
         place: (&Unpacked, u64),
         room: IoVec,
     ) -> bool {
-        // SAFETY: the caller vouches for `room`, and a direct lane is done when it returns.
+        // SAFETY: the caller vouches for `room`, and `Transport` has a direct lane be done at once.
         self.directly(link, place, |interface, endpoint, key, address| unsafe {
             interface.get_zcopy(endpoint, &[room], key, address)
         })

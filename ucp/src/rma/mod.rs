@@ -6,6 +6,7 @@ mod order;
 mod plan;
 mod software;
 
+pub(crate) use native::MAX_COPY;
 pub(crate) use order::Order;
 pub(crate) use software::{MAX_QUERIES, refusal};
 use uct::Width;

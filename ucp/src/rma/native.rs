@@ -10,7 +10,7 @@ use crate::engine::{Engine, Line, Operation, Rma, Sent, State, Step, Task};
 
 /// The most bytes in one operation, which for a copy by the processor delays all else.
 const MAX_ZCOPY: usize = 16 << 20;
-const MAX_COPY: usize = 64 << 10;
+pub(crate) const MAX_COPY: usize = 64 << 10;
 
 /// Where the word that `atomic` changes at `address` lies in its aligned 64 bits: a shift and a mask.
 fn field(atomic: Atomic, address: u64) -> (u64, u64) {
@@ -125,8 +125,8 @@ impl Engine {
                 let len = left.min(modes.zcopy.max).min(MAX_ZCOPY);
                 let ranges = match data.range() {
                     Some(mut range) => {
-                        range.split_off(offset);
-                        [range.split_off(len)].into_iter().collect()
+                        range.split_to(offset);
+                        [range.split_to(len)].into_iter().collect()
                     }
                     None => data.segments(offset, len, lane.max_iov),
                 };

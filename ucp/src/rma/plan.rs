@@ -203,7 +203,7 @@ impl Engine {
             return Ok(self.choose(link, key, wanted).map(native_step));
         };
         let wanted = |path: &Path, lane: &Capabilities| {
-            path.peer_domain == adapter && lane.atomics64.contains(AtomicOps::CSWAP)
+            path.peer_domain == adapter && lane.atomics64.contains(AtomicOps::COMPARE_SWAP)
         };
         let Some(choice) = self.choose(link, key, wanted) else {
             if !key.is_symmetric() && self.state.links.get(link).is_some_and(|l| !is_owner(l, key))

@@ -127,8 +127,8 @@ impl State {
     ) -> Option<Landing> {
         let window = self.lookup.window(self.context.registry(), (put.low, put.high)).ok()?;
         let (mut room, pages) = window.lend(Access::WRITE, put.address, put.len).ok()??;
-        room.split_off(put.offset as usize);
-        place([room.split_off(len)].into_iter().collect()).then_some(Landing::Put { _pages: pages })
+        room.split_to(put.offset as usize);
+        place([room.split_to(len)].into_iter().collect()).then_some(Landing::Put { _pages: pages })
     }
 
     pub(crate) fn on_get(&mut self, link: Key, get: Get) -> Result<(), Violation> {

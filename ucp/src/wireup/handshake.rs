@@ -23,9 +23,11 @@ use super::greeting::MAX_ADDRESS;
 use crate::address::Card;
 use crate::engine::{EndpointState, Engine, TIED, Timer, Way, other_half};
 
-const REQUEST: Format = Format { name: "connection request", magic: *b"UCq", version: 1 };
+pub(crate) const REQUEST: Format =
+    Format { name: "connection request", magic: *b"UCq", version: 1 };
 /// Its body is the server's worker address, nothing if it rejects, or `TURNED_AWAY`.
-const ANSWER: Format = Format { name: "answer of a listener", magic: *b"UCa", version: 1 };
+pub(crate) const ANSWER: Format =
+    Format { name: "answer of a listener", magic: *b"UCa", version: 1 };
 /// The server is out of descriptors.
 const TURNED_AWAY: &[u8] = &[0];
 const MAX_CLIENT_DATA: usize = 4096;
@@ -33,7 +35,7 @@ const WRITABLE: Interest = Interest { write: true, ..Interest::NONE };
 
 ucs::record! {
     /// The front of a request. The client's data follows.
-    pub(super) struct Greeting {
+    pub(crate) struct Greeting {
         worker: u128,
         pair: u64,
     }

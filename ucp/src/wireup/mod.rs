@@ -4,7 +4,7 @@
 //! accepts on every interface that it advertises, and a path counts only once it has connected.
 
 mod greeting;
-mod handshake;
+pub(crate) mod handshake;
 mod lanes;
 mod listener;
 mod path;

@@ -123,7 +123,8 @@ pub trait Settings: Clone + Default {
         load(None, None)
     }
 
-    /// The defaults, changed by these variables. Those that name no setting are ignored.
+    /// The defaults, changed by these variables. As in an environment, each name has its `UCX_`,
+    /// and one that names no setting of this struct is ignored. [`set`](Self::set) refuses that.
     fn from_vars(
         vars: impl IntoIterator<Item = (impl AsRef<OsStr>, impl AsRef<OsStr>)>,
     ) -> Result<Self> {

@@ -29,8 +29,8 @@ use crate::{
 };
 
 const NAME: &str = "cma";
-const ADDRESS: Format = Format { name: "cma address", magic: *b"UAc", version: 1 };
-const KEY: Format = Format { name: "cma key", magic: *b"UKc", version: 1 };
+pub(crate) const ADDRESS: Format = Format { name: "cma address", magic: *b"UAc", version: 1 };
+pub(crate) const KEY: Format = Format { name: "cma key", magic: *b"UKc", version: 1 };
 
 /// Below the 2 GiB at which the kernel cuts a transfer short, so a short one means a fault.
 const MAX_TRANSFER: usize = 1 << 30;
@@ -47,7 +47,7 @@ ucs::settings! {
 }
 
 ucs::record! {
-    struct Address {
+    pub(crate) struct Address {
         namespace: Namespace,
         pid: u32,
         table: u64,
@@ -133,7 +133,8 @@ impl Component for CmaConfig {
 
 struct CmaDomain(Arc<Table>);
 
-impl MemoryDomain for CmaDomain {
+// SAFETY: it describes itself truly, and its regions are as they were asked for.
+unsafe impl MemoryDomain for CmaDomain {
     fn query(&self) -> DomainAttributes {
         DomainAttributes {
             name: NAME.into(),
@@ -152,7 +153,7 @@ impl MemoryDomain for CmaDomain {
 
     fn open_interface(&self, device: &Device, _: &InterfaceParams) -> Result<Interface> {
         // Cost: `uct_perftest --pair -x cma -t get_bw -D zcopy`.
-        let mode = Mode { max: MAX_TRANSFER, cost: Cost::new(2000.0, 6.0) };
+        let mode = Mode { max: MAX_TRANSFER, cost: Cost::with_bandwidth(2000.0, 6.0) };
         let operation = Operation { copy: mode, zcopy: mode };
         let capabilities = Capabilities {
             put: operation,

@@ -126,7 +126,7 @@ impl Drop for RetiringPages {
 impl Table {
     pub(super) fn new() -> Result<Arc<Self>> {
         let action = "making the table of cma regions";
-        let file = crate::shm::create_file(FILE_NAME, Self::mapped_len())?;
+        let file = crate::memory::create_file(FILE_NAME, Self::mapped_len())?;
         // SAFETY: nothing else holds the file, which serves only to give the mapping a name.
         let pages = MmapRaw::from(
             unsafe { MmapOptions::new().map_copy(file.as_raw_fd()) }.mapping(action)?,

@@ -8,7 +8,6 @@ use ucs::Result;
 
 use super::driver::{ATTACH_GLOBAL, call};
 use super::gpu::Gpu;
-use super::staging::locate;
 use crate::{IoVec, MemoryKind};
 
 /// Device or managed memory, which is freed when this is dropped. It offers copies but no slice.
@@ -51,14 +50,14 @@ impl DeviceAllocation {
 
     /// Copies out the bytes at `offset`.
     pub fn read(&self, offset: usize, data: &mut [u8]) -> Result<()> {
-        let source = locate(self.memory, offset, data.len())?;
+        let source = self.memory.range(offset, data.len())?;
         // SAFETY: one range is ours, and the other is a slice that is as long.
         unsafe { self.gpu.copy(data.as_mut_ptr(), source.base, source.len) }
     }
 
     /// Copies `data` in at `offset`.
     pub fn write(&self, offset: usize, data: &[u8]) -> Result<()> {
-        let destination = locate(self.memory, offset, data.len())?;
+        let destination = self.memory.range(offset, data.len())?;
         // SAFETY: one range is ours, and the other is a slice that is as long.
         unsafe { self.gpu.copy(destination.base, data.as_ptr(), destination.len) }
     }

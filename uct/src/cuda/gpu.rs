@@ -89,7 +89,8 @@ impl Gpu {
         if len == 0 {
             return Ok(());
         }
-        // SAFETY: the caller vouches for the ranges, and the copy ends before we return.
+        // SAFETY: the caller vouches for the ranges. The copy ends before we return, unless the
+        // wait for it fails, which leaves nothing more to try.
         self.run(|stream| unsafe { call!(self.driver, cuMemcpyAsync(to, from, len, stream)) })
     }
 
@@ -195,6 +196,8 @@ impl Stage {
         unsafe { self.start(destination.base, self.pinned.memory.base, destination.len) }
     }
 
+    /// # Safety
+    /// One range is in this buffer, and the other is valid until the copy has been waited for.
     unsafe fn start(&mut self, to: *mut u8, from: *const u8, len: usize) -> Result<()> {
         let (gpu, stream) = (&self.gpu, self.pinned.stream);
         self.is_busy = true;
@@ -216,6 +219,10 @@ impl Stage {
 
 impl Drop for Stage {
     fn drop(&mut self) {
+        // A child of `fork` may have inherited the pool locked.
+        if self.gpu.origin.is_inherited() {
+            return;
+        }
         let is_idle = self.bytes().is_ok();
         let mut pool = self.gpu.pool();
         if is_idle { &mut pool.idle } else { &mut pool.doubtful }.push(self.pinned);

@@ -91,7 +91,7 @@ impl CudaDomain {
     }
 
     /// Starts the driver, and returns how many devices it has.
-    pub fn devices(&self) -> Result<u16> {
+    pub fn device_count(&self) -> Result<u16> {
         // SAFETY: it may be called any number of times.
         unsafe { call!(self.driver, cuInit(0))? };
         self.count_devices()
@@ -138,6 +138,7 @@ impl CudaDomain {
     ///
     /// # Safety
     /// `memory` is readable until the reader is dropped.
+    #[doc(hidden)]
     pub unsafe fn reader(&self, kind: MemoryKind, memory: IoVec) -> Result<DeviceReader> {
         // SAFETY: the caller makes the same promise.
         Ok(unsafe { DeviceReader::new(self.gpu(kind)?, memory) })
@@ -147,6 +148,7 @@ impl CudaDomain {
     ///
     /// # Safety
     /// `memory` is writable until the writer is dropped.
+    #[doc(hidden)]
     pub unsafe fn writer(&self, kind: MemoryKind, memory: IoVec) -> Result<DeviceWriter> {
         // SAFETY: the caller makes the same promise.
         Ok(unsafe { DeviceWriter::new(self.gpu(kind)?, memory) })

@@ -6,18 +6,10 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
-use ucs::{Result, error};
+use ucs::Result;
 
 use super::gpu::{Gpu, Stage};
 use crate::IoVec;
-
-/// `len` bytes at `offset` of `memory`.
-pub(super) fn locate(memory: IoVec, offset: usize, len: usize) -> Result<IoVec> {
-    match offset.checked_add(len) {
-        Some(end) if end <= memory.len => Ok(IoVec { base: memory.base.wrapping_add(offset), len }),
-        _ => Err(error!(OutOfRange, "{len} bytes at {offset} are not within {} bytes", memory.len)),
-    }
-}
 
 /// A staging buffer, and the offsets of the bytes that it holds or is being filled with.
 struct Window {
@@ -48,7 +40,7 @@ impl DeviceReader {
 
     /// Copies out the bytes at `offset`, and begins to fetch those that follow.
     pub fn read(&mut self, mut offset: usize, mut out: &mut [u8]) -> Result<()> {
-        let source = locate(self.memory, offset, out.len())?;
+        let source = self.memory.range(offset, out.len())?;
         // Taken only now, so that a transfer that waits its turn holds none.
         if self.current.is_none() && !out.is_empty() {
             self.current = Window::of(&self.gpu);
@@ -82,7 +74,7 @@ impl DeviceReader {
     }
 
     fn fetch(window: &mut Window, memory: IoVec, offset: usize) -> Result<()> {
-        let source = locate(memory, offset, window.stage.capacity().min(memory.len - offset))?;
+        let source = memory.range(offset, window.stage.capacity().min(memory.len - offset))?;
         window.range = 0..0;
         // SAFETY: it fits, and `new` was promised that it outlasts the stage.
         unsafe { window.stage.fetch(source)? };
@@ -109,7 +101,7 @@ impl DeviceWriter {
 
     /// Takes the bytes for `offset`.
     pub fn write(&mut self, mut offset: usize, mut data: &[u8]) -> Result<()> {
-        locate(self.memory, offset, data.len())?;
+        self.memory.range(offset, data.len())?;
         while !data.is_empty() {
             if self.filling.as_ref().is_some_and(|filling| filling.range.end != offset) {
                 self.send_off()?;
@@ -119,7 +111,7 @@ impl DeviceWriter {
                 self.filling.iter_mut().for_each(|filling| filling.range = offset..offset);
             }
             let Some(Window { stage, range }) = &mut self.filling else {
-                let to = locate(self.memory, offset, data.len())?;
+                let to = self.memory.range(offset, data.len())?;
                 // SAFETY: promised to `new`, and `data` is as long.
                 return unsafe { self.gpu.copy(to.base, data.as_ptr(), to.len) };
             };
@@ -140,7 +132,7 @@ impl DeviceWriter {
     fn send_off(&mut self) -> Result<()> {
         let Some(mut window) = self.filling.take() else { return Ok(()) };
         self.await_landing()?;
-        let destination = locate(self.memory, window.range.start, window.range.len())?;
+        let destination = self.memory.range(window.range.start, window.range.len())?;
         // SAFETY: it fits, and `new` was promised that it outlasts the stage.
         unsafe { window.stage.store(destination)? };
         self.landing = Some(window);

@@ -57,7 +57,8 @@ impl VerbsDomain {
     }
 }
 
-impl MemoryDomain for VerbsDomain {
+// SAFETY: it describes itself truly, and its regions are as they were asked for.
+unsafe impl MemoryDomain for VerbsDomain {
     fn query(&self) -> DomainAttributes {
         self.0.domain_attributes()
     }

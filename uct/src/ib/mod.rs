@@ -8,7 +8,7 @@ mod buffers;
 mod config;
 mod datagram;
 mod domain;
-mod key;
+pub(crate) mod key;
 pub(crate) mod mlx5;
 mod port;
 pub(crate) mod rc;

@@ -43,7 +43,7 @@ pub struct Atomic {
 bitflags::bitflags! {
     /// A set of [`AtomicOp`]s.
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-    pub struct AtomicOps: u8 {
+    pub struct AtomicOps: u32 {
         /// [`AtomicOp::Add`].
         const ADD = 1;
         /// [`AtomicOp::And`].
@@ -55,7 +55,7 @@ bitflags::bitflags! {
         /// [`AtomicOp::Swap`].
         const SWAP = 1 << 4;
         /// [`AtomicOp::CompareSwap`].
-        const CSWAP = 1 << 5;
+        const COMPARE_SWAP = 1 << 5;
     }
 }
 
@@ -68,7 +68,7 @@ impl From<AtomicOp> for AtomicOps {
             AtomicOp::Or => Self::OR,
             AtomicOp::Xor => Self::XOR,
             AtomicOp::Swap => Self::SWAP,
-            AtomicOp::CompareSwap { .. } => Self::CSWAP,
+            AtomicOp::CompareSwap { .. } => Self::COMPARE_SWAP,
         }
     }
 }

@@ -112,7 +112,8 @@ impl Interface {
         dispatch!(&self.transport, t => t.reach(address))
     }
 
-    /// Connects without waiting for the peer. The endpoint can be used at once.
+    /// Connects without waiting for the peer. The endpoint can be used at once. On RoCE the kernel
+    /// may take up to a second to resolve the address.
     ///
     /// If the peer connects to this interface too, a transport may give the two sides the ends
     /// of one connection. The result can therefore be an endpoint that was, or is about to be,
@@ -123,7 +124,7 @@ impl Interface {
 
     /// Ends a connection at once. Completed sends still arrive, and then the peer sees
     /// [`Event::Closed`]. Pending operations are abandoned and their buffers are free. No more
-    /// events name this endpoint.
+    /// events name this endpoint. RC first waits for its adapter, for up to `UCX_RC_LINGER`.
     pub fn close(&mut self, endpoint: Endpoint) {
         self.disown_if_inherited();
         dispatch!(self.stir(), t => t.close(endpoint));

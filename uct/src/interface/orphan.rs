@@ -47,6 +47,7 @@ impl Interface {
     /// In a child of `fork`, leaks the transport, which is the parent's, so that nothing done with
     /// the interface reaches a peer or a device. Closing an endpoint and dropping the interface do
     /// this first. It does not allocate, and in the parent it does nothing.
+    #[doc(hidden)]
     pub fn disown_if_inherited(&mut self) {
         if self.origin.is_inherited() {
             let orphan = AnyTransport::Other(Box::new(Orphan));

@@ -7,6 +7,7 @@ use crate::shm::{Inlet, Outbox, RING_BATCH, Sighting};
 impl Interface {
     /// The cheap start of a round: offers `take` the messages that the transport can show in
     /// place, until it declines one. Returns whether the round needs [`poll`](Self::poll) too.
+    #[doc(hidden)]
     #[inline(always)]
     pub fn skim(&mut self, mut take: impl FnMut(Endpoint, u8, &[u8]) -> bool) -> bool {
         self.skim_with(

@@ -21,7 +21,8 @@ use crate::{IoVec, RemoteKey, Segments};
 /// Safe code frees and reads buffers on the transport's word. An operation that is reported
 /// complete or landed has written all the bytes it was to write. After that, after
 /// [`Event::Closed`] or [`close`](Self::close) of its endpoint, and after the transport is
-/// dropped, its buffers are not touched.
+/// dropped, its buffers are not touched. A one-sided transport whose scope is not the network
+/// completes each put, get and atomic before it returns.
 pub unsafe trait Transport: Send {
     /// See [`Interface::address`].
     fn address(&self) -> Vec<u8>;

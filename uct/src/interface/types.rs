@@ -110,6 +110,7 @@ pub enum Route {
 
 /// One way of moving the bytes of an operation.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[non_exhaustive]
 pub struct Mode {
     /// The most bytes in one operation, or 0 if the transport lacks this mode.
     pub max: usize,
@@ -117,13 +118,28 @@ pub struct Mode {
     pub cost: Cost,
 }
 
+impl Mode {
+    /// One that moves up to `max` bytes.
+    pub const fn new(max: usize, cost: Cost) -> Self {
+        Self { max, cost }
+    }
+}
+
 /// The modes of one operation.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[non_exhaustive]
 pub struct Operation {
     /// Through the transport's own buffers: the short and bcopy forms.
     pub copy: Mode,
     /// Straight from or to the caller's memory.
     pub zcopy: Mode,
+}
+
+impl Operation {
+    /// One with these modes. A mode that the transport lacks is the default.
+    pub const fn new(copy: Mode, zcopy: Mode) -> Self {
+        Self { copy, zcopy }
+    }
 }
 
 /// What an interface can do, and how fast.
@@ -157,7 +173,7 @@ impl Capabilities {
     /// thread's own loads and stores.
     pub(crate) fn of_direct_access(messages: Mode, latency_ns: f64) -> Self {
         // Cost: `uct_perftest --pair -x shm -t get_bw`.
-        let direct = Mode { max: usize::MAX, cost: Cost::new(20.0, 15.0) };
+        let direct = Mode { max: usize::MAX, cost: Cost::with_bandwidth(20.0, 15.0) };
         let direct = Operation { copy: direct, zcopy: direct };
         Self {
             am: Operation { copy: messages, zcopy: Mode::default() },

@@ -1,5 +1,6 @@
 //! Registered memory and the keys that let peers reach it.
 
+mod file;
 mod key;
 mod kind;
 mod region;
@@ -7,6 +8,7 @@ mod segments;
 mod span;
 mod window;
 
+pub(crate) use file::create_file;
 pub use key::{Access, RemoteKey};
 pub(crate) use key::{Extent, Target};
 pub use kind::MemoryKind;

@@ -4,7 +4,7 @@
 use std::marker::PhantomData;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
-use ucs::Status;
+use ucs::{Error, Status, error};
 
 use crate::{Atomic, AtomicOp, Width};
 
@@ -33,10 +33,21 @@ impl IoVec {
 
     /// Takes up to `len` bytes off the front.
     #[inline]
-    pub fn split_off(&mut self, len: usize) -> Self {
+    pub fn split_to(&mut self, len: usize) -> Self {
         let front = Self { base: self.base, len: len.min(self.len) };
         *self = Self { base: self.base.wrapping_add(front.len), len: self.len - front.len };
         front
+    }
+
+    /// The `len` bytes at `offset`.
+    #[doc(hidden)]
+    pub fn range(self, offset: usize, len: usize) -> Result<Self, Error> {
+        match offset.checked_add(len) {
+            Some(end) if end <= self.len => Ok(Self { base: self.base.wrapping_add(offset), len }),
+            _ => {
+                Err(error!(OutOfRange, "{len} bytes at {offset} are not within {} bytes", self.len))
+            }
+        }
     }
 }
 

@@ -21,8 +21,8 @@ use crate::{
 };
 
 const NAME: &str = "self";
-const ADDRESS: Format = Format { name: "self address", magic: *b"UAl", version: 1 };
-const KEY: Format = Format { name: "self key", magic: *b"UKl", version: 1 };
+pub(crate) const ADDRESS: Format = Format { name: "self address", magic: *b"UAl", version: 1 };
+pub(crate) const KEY: Format = Format { name: "self key", magic: *b"UKl", version: 1 };
 
 const MAX_MESSAGE: usize = (32 << 10) + 64;
 /// The most bytes, and the most messages, that wait for one round of polling.
@@ -47,7 +47,8 @@ impl Component for SelfComponent {
     }
 }
 
-impl MemoryDomain for SelfComponent {
+// SAFETY: it describes itself truly, and its regions are as they were asked for.
+unsafe impl MemoryDomain for SelfComponent {
     fn query(&self) -> DomainAttributes {
         DomainAttributes {
             name: NAME.into(),
@@ -65,7 +66,7 @@ impl MemoryDomain for SelfComponent {
 
     fn open_interface(&self, device: &Device, _: &InterfaceParams) -> Result<Interface> {
         // Costs: `uct_perftest -l -x self -t am_bw`.
-        let messages = Mode { max: MAX_MESSAGE, cost: Cost::new(15.0, 7.5) };
+        let messages = Mode { max: MAX_MESSAGE, cost: Cost::with_bandwidth(15.0, 7.5) };
         let capabilities = Capabilities::of_direct_access(messages, 20.0);
         let transport = Loopback { id: ucs::sys::random(), ..Loopback::default() };
         Ok(Interface::of(device, capabilities, AnyTransport::Loopback(transport)))

@@ -22,13 +22,13 @@ use super::segment;
 use crate::memory::{Extent, Span, Target};
 use crate::{Access, Allocation, IoVec, Region, Registration, RemoteKey};
 
-const KEY: Format = Format { name: "shm key", magic: *b"UKs", version: 1 };
+pub(crate) const KEY: Format = Format { name: "shm key", magic: *b"UKs", version: 1 };
 const FILE_NAME: &str = "ucr-allocation";
 /// In the first page: a word that is nonzero while the allocation lives, then its extent.
 const EXTENT_OFFSET: u64 = 8;
 
 ucs::record! {
-    struct Key {
+    pub(crate) struct Key {
         namespace: Namespace,
         pid: u32,
         fd: u32,
@@ -117,7 +117,7 @@ pub(super) fn allocate(len: usize, access: Access) -> Result<Allocation> {
     // A sparse file of any size can be made, and would fail only as its pages are touched. The
     // kernel judges private memory at once, so ask it about the same amount.
     drop(crate::memory::private_pages(len)?);
-    let file = segment::create(FILE_NAME, page_size() + len)?;
+    let file = crate::memory::create_file(FILE_NAME, page_size() + len)?;
     let attachment = Attachment::map(&file, true)?;
     let memory = attachment.data;
     let extent = Extent::new(ucs::sys::random(), memory, access);

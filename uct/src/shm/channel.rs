@@ -9,7 +9,7 @@ use ucs::{Error, Result, error};
 use super::RingSize;
 use super::budget::Usage;
 use super::ring::{Consumer, Producer};
-use super::segment::{self, MappedDoorbell, MappedRing};
+use super::segment::{MappedDoorbell, MappedRing};
 use super::socket::{self, Greeting, Received};
 
 /// Wake-ups read from one socket in one go.
@@ -80,7 +80,7 @@ impl Channel {
 
     /// A channel to `interface`, which [`introduce`](Self::introduce) then connects.
     pub(super) fn dial(interface: u128, ring_size: RingSize) -> Result<Self> {
-        let rings = segment::create("ucr-rings", 2 * ring_size.bytes())?;
+        let rings = crate::memory::create_file("ucr-rings", 2 * ring_size.bytes())?;
         let pair = MappedRing::pair(rings.as_fd(), RingSize::MIN)?;
         Ok(Self::new(socket::open()?, pair, Introduction::Connect { interface, rings }))
     }

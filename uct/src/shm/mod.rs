@@ -1,7 +1,7 @@
 //! The `shm` transport: active messages through rings in shared memory, and put, get and atomics
 //! on allocations that peers map.
 
-mod allocation;
+pub(crate) mod allocation;
 mod budget;
 mod channel;
 mod express;
@@ -9,8 +9,8 @@ mod prefetch;
 pub(crate) mod ring;
 mod segment;
 pub(crate) mod signal;
-mod socket;
-mod transport;
+pub(crate) mod socket;
+pub(crate) mod transport;
 mod watchlist;
 
 use std::sync::Arc;
@@ -18,7 +18,6 @@ use std::sync::Arc;
 pub(crate) use allocation::Attachment;
 pub use express::{Inlet, Outbox, Posted, Sighting};
 pub use ring::Plain;
-pub(crate) use segment::create as create_file;
 pub(crate) use transport::{RING_BATCH, Shm};
 use ucs::Result;
 use ucs::config::{Size, Value};
@@ -86,14 +85,16 @@ impl Component for ShmConfig {
     }
 
     fn open(&self) -> Result<Vec<Arc<dyn MemoryDomain>>> {
-        segment::create("ucr-probe", 0)?;
+        crate::memory::create_file("ucr-probe", 0)?;
         Ok(vec![Arc::new(ShmDomain(self.clone()))])
     }
 }
 
 struct ShmDomain(ShmConfig);
 
-impl MemoryDomain for ShmDomain {
+// SAFETY: it describes itself truly, and its regions are as they were asked for.
+#[allow(unsafe_code)]
+unsafe impl MemoryDomain for ShmDomain {
     fn query(&self) -> DomainAttributes {
         DomainAttributes {
             name: NAME.into(),
@@ -109,7 +110,7 @@ impl MemoryDomain for ShmDomain {
 
     fn open_interface(&self, device: &Device, params: &InterfaceParams) -> Result<Interface> {
         // Costs: `uct_perftest --pair -x shm` with am_bw and am_lat.
-        let messages = Mode { max: MAX_MESSAGE, cost: Cost::new(20.0, 7.5) };
+        let messages = Mode { max: MAX_MESSAGE, cost: Cost::with_bandwidth(20.0, 7.5) };
         let capabilities = Capabilities::of_direct_access(messages, 150.0);
         Ok(Interface::of(device, capabilities, AnyTransport::Shm(Shm::new(&self.0, params)?)))
     }

@@ -1,7 +1,7 @@
-//! Anonymous shared files, and the layouts of those that hold rings and doorbells.
+//! The layouts of the shared files that hold rings and doorbells.
 //!
 //! Files are sparse, so only pages in use take memory, and sealed against resizing, so no peer
-//! can cause SIGBUS. Having no name, they leave nothing behind after a crash.
+//! can cause SIGBUS.
 #![allow(unsafe_code)]
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
@@ -9,34 +9,19 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use memmap2::{MmapOptions, MmapRaw, UncheckedAdvice};
-use rustix::fs::{self, MemfdFlags, SealFlags};
+use rustix::fs::{self, SealFlags};
 use rustix::param::page_size;
-use rustix::process::{Resource, getrlimit};
 use ucs::sys::Descriptor;
 use ucs::{OsContext, Result, error};
 
 use super::ring::{LINE, RingMemory};
 use super::signal::Doorbell;
+use crate::memory::create_file;
 
 /// The most endpoints of one interface.
 pub(super) const MAX_CHANNELS: usize = 1 << 16;
 
-/// Creates a zeroed file of `len` bytes. `name` shows in `/proc`.
-pub(crate) fn create(name: &str, len: usize) -> Result<Descriptor> {
-    let action = format_args!("creating {len} bytes of shared memory");
-    // The kernel would answer with SIGXFSZ.
-    if getrlimit(Resource::Fsize).current.is_some_and(|limit| len as u64 > limit) {
-        return Err(error!(ExceedsLimit, "{action}: no file may be so long; see `ulimit -f`"));
-    }
-    let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
-    let file = Descriptor::open(|| fs::memfd_create(name, flags)).doing(action)?;
-    fs::ftruncate(&file, len as u64).doing(action)?;
-    fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)
-        .doing(action)?;
-    Ok(file)
-}
-
-/// Maps all of a file that [`create`] made, here or in a peer.
+/// Maps all of a file that [`create_file`] made, here or in a peer.
 pub(super) fn map(file: BorrowedFd<'_>, writable: bool) -> Result<MmapRaw> {
     if !fs::fcntl_get_seals(file).is_ok_and(|seals| seals.contains(SealFlags::SHRINK)) {
         return Err(error!(SharedMemory, "the peer's shared memory is not sealed"));
@@ -66,7 +51,7 @@ pub(super) struct MappedDoorbell {
 
 impl MappedDoorbell {
     pub(super) fn create(may_sleep: bool) -> Result<(Self, Descriptor)> {
-        let file = create("ucr-doorbell", size_of::<DoorbellLayout>())?;
+        let file = create_file("ucr-doorbell", size_of::<DoorbellLayout>())?;
         Ok((Self::map(file.as_fd(), may_sleep)?, file))
     }
 

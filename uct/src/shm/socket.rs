@@ -30,7 +30,7 @@ const SEND_FLAGS: SendFlags = SendFlags::NOSIGNAL.union(SendFlags::DONTWAIT);
 
 ucs::record! {
     /// Comes with the sender's doorbell and, from the side that connects, the channel's rings.
-    pub(super) struct Greeting {
+    pub(crate) struct Greeting {
         version: u8,
         may_sleep: u8,
         /// The channel's bit in the sender's doorbell.
@@ -41,7 +41,7 @@ ucs::record! {
 }
 
 impl Greeting {
-    pub(super) fn new(may_sleep: bool, channel: usize, interface: u128) -> Self {
+    pub(crate) fn new(may_sleep: bool, channel: usize, interface: u128) -> Self {
         Self { version: VERSION, may_sleep: may_sleep.into(), channel: channel as u32, interface }
     }
 }

@@ -26,7 +26,7 @@ use crate::memory::{Span, Target};
 use crate::{Atomic, Endpoint, Event, InterfaceParams, RemoteKey, Route, Started, Transport};
 use ucs::sys::lobby::{BACKLOG_BATCHES, Lobby, Verdict};
 
-const ADDRESS: Format = Format { name: "shm address", magic: *b"UAs", version: 1 };
+pub(crate) const ADDRESS: Format = Format { name: "shm address", magic: *b"UAs", version: 1 };
 
 /// Records taken from one ring in one round, so that a flood cannot starve the other rings.
 pub(crate) const RING_BATCH: usize = 16;
@@ -34,7 +34,7 @@ pub(crate) const RING_BATCH: usize = 16;
 const SERVICE_PERIOD: Duration = Duration::from_micros(200);
 
 ucs::record! {
-    struct Address {
+    pub(crate) struct Address {
         /// Socket names hold within a network namespace.
         namespace: Namespace,
         interface: u128,

@@ -140,7 +140,7 @@ impl Inbound {
         let mut room = IoVec::from(self.buffer.room(self.missing.max(MIN_READ), pool));
         let (offered, read) = if let Stage::Landing(rest) = &self.stage {
             let mut parts: SmallVec<[IoVec; MAX_IOV + 1]> = rest.iter().rev().copied().collect();
-            parts.push(room.split_off(READ_PAST_LANDING));
+            parts.push(room.split_to(READ_PAST_LANDING));
             // SAFETY: the last is our buffer, and `land` was promised the rest.
             (IoVec::total_len(&parts), unsafe { socket.read(&mut parts) }?)
         } else {

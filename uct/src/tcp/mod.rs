@@ -182,7 +182,9 @@ struct TcpDomain {
     windows: Arc<WindowTable>,
 }
 
-impl MemoryDomain for TcpDomain {
+// SAFETY: it describes itself truly, and its regions are as they were asked for.
+#[allow(unsafe_code)]
+unsafe impl MemoryDomain for TcpDomain {
     fn query(&self) -> DomainAttributes {
         DomainAttributes {
             name: NAME.into(),
@@ -233,7 +235,7 @@ type Segments = SmallVec<[IoVec; 2]>;
 /// of them it did not have.
 fn consume(reversed: &mut Segments, mut len: usize) -> usize {
     while let Some(segment) = reversed.last_mut() {
-        len -= segment.split_off(len).len;
+        len -= segment.split_to(len).len;
         if segment.len > 0 {
             break;
         }

@@ -45,7 +45,7 @@ fn parse_features(text: &str) -> Result<String, &'static str> {
 }
 
 fn describe_endpoint(config: &ucp::Config, wakeup: bool) -> Result<String> {
-    let worker = || ucp::Context::new(config.clone())?.worker_builder().wakeup(wakeup).build();
+    let worker = || ucp::Context::new(config.clone())?.worker_builder().with_wakeup(wakeup).build();
     let (ours, theirs) = (worker()?, worker()?);
     // With only a transport that stays inside one worker, that is the endpoint there is.
     let endpoint = ours.connect(theirs.address()).or_else(|why| {
@@ -64,7 +64,7 @@ fn describe_endpoint(config: &ucp::Config, wakeup: bool) -> Result<String> {
 
 fn print_capabilities(out: &mut impl Write, lane: &Capabilities) -> io::Result<()> {
     let mut line = |name: &str, value: String| writeln!(out, "    {name:<14}{value}");
-    let mode = |Mode { max, cost }| match max {
+    let mode = |Mode { max, cost, .. }| match max {
         0 => "no".to_string(),
         _ => format!("up to {}, {:.0} ns + {:.1} GB/s", Size(max), cost.fixed, 1.0 / cost.per_byte),
     };
@@ -123,7 +123,7 @@ fn print_devices(out: &mut impl Write, found: &Discovery) -> io::Result<()> {
         }
         writeln!(out)?;
     }
-    match found.cuda.as_ref().map(|cuda| cuda.devices()) {
+    match found.cuda.as_ref().map(|cuda| cuda.device_count()) {
         Some(Ok(count)) => {
             writeln!(
                 out,

@@ -33,8 +33,8 @@ pub(crate) struct Lane<S> {
 
 /// Cuts `memory` into the segments of the -s list, less its first `skip` bytes.
 pub(crate) fn segments(params: &Params, mut memory: IoVec, skip: usize) -> Vec<IoVec> {
-    let mut segments: Vec<_> = params.sizes.iter().map(|&size| memory.split_off(size)).collect();
-    segments[0].split_off(skip);
+    let mut segments: Vec<_> = params.sizes.iter().map(|&size| memory.split_to(size)).collect();
+    segments[0].split_to(skip);
     segments
 }
 

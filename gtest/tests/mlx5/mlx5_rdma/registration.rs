@@ -22,7 +22,7 @@ fn swap_halves_of(exported: &[u8]) {
         [&rig.pair.near.domain, &rig.domain].map(|domain| domain.import(exported).unwrap());
     assert_eq!(local.export().unwrap_err().status(), Status::Unsupported);
     let (mut back, key) = (local.memory(), rig.unpack(&remote.pack_key()));
-    let front = back.split_off(back.len / 2);
+    let front = back.split_to(back.len / 2);
     let saved = rig.domain.allocate(front.len, Access::all()).unwrap();
     let (saved_key, keys) = (rig.unpack(&saved.region().pack_key()), [local.local_key()]);
     for (memory, key, is_put) in

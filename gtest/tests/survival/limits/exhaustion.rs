@@ -23,7 +23,7 @@ fn assert_names(error: &Error, limit: &str) {
 }
 
 fn sleepy(context: &Context) -> ucp::Result<Worker> {
-    context.worker_builder().wakeup(true).build()
+    context.worker_builder().with_wakeup(true).build()
 }
 
 /// Takes every message and client, until its parent speaks.

@@ -40,7 +40,7 @@ fn churn(context: &Context, stop: &AtomicBool) {
 /// Has one of everything in the middle of its use, while children drop their copies.
 fn fork_in_the_middle(settings: &str, channel: &mut Channel) {
     let context = Context::new(config(settings)).unwrap();
-    let worker = context.worker_builder().wakeup(true).build().unwrap();
+    let worker = context.worker_builder().with_wakeup(true).build().unwrap();
     let peer = meet(&worker, channel);
     let listener = worker.listen(([127, 0, 0, 1], 0).into()).unwrap();
     let mapping = context.map(LONG, MapOptions::default()).unwrap();
@@ -134,10 +134,17 @@ fn let_a_child_use_it(settings: &str, channel: &mut Channel) {
     // Enough to open the shortest path.
     (0..3).for_each(|_| drop(swap(&worker, &peer, Vec::new())));
     let receive = worker.tag_recv(9, EXACT, [0; 4]);
+    let pair = Pair::new(settings);
+    let (mapping, key) = pair.map(true, 8, MapOptions::default());
+    let put = |byte| pair.endpoint.put(&key, key.start(), [byte; 8]);
+    for _ in 0..3 {
+        assert_eq!((pair.sent(put(1)).0, pair.flush()), (Ok(()), Ok(())));
+    }
     in_forked_child(|| {
         assert!(sockets() == at_start || settings.contains("rc_"), "a socket is still open");
         let errors = [
             peer.tag_send(1 << 40, "from the child").wait().0.unwrap_err(),
+            put(2).wait().0.unwrap_err(),
             worker.context().worker().unwrap_err(),
             worker.context().map(8, MapOptions::default()).unwrap_err(),
             worker.listen(([127, 0, 0, 1], 0).into()).unwrap_err(),
@@ -148,6 +155,8 @@ fn let_a_child_use_it(settings: &str, channel: &mut Channel) {
         assert!(worker.connect(worker.address()).unwrap_err().to_string().contains("fork"));
         assert!(receive.wait_for(DEADLINE));
     });
+    let mut bytes = [0; 8];
+    assert_eq!((mapping.read(0, &mut bytes), bytes), (Ok(()), [1; 8]));
     work_out(&worker, &peer);
 }
 

@@ -139,7 +139,7 @@ fn a_worker_that_is_asleep_wakes_for_a_death(settings: &str) {
     let mut peer = Child::start(connect_and_stall, settings);
     let side = Side::meet_fully(settings, &mut peer);
     peer.hear();
-    until("sleep", || side.worker.progress() == 0 && side.worker.arm().unwrap());
+    until("sleep", || side.worker.progress() == 0 && side.worker.arm() == Ok(ucp::Armed::Yes));
     peer.kill();
     assert!(ucs::sys::wait_readable(side.worker.event_fd().unwrap(), DEADLINE).unwrap());
     assert_prompt(side.await_failure(Status::ConnectionReset).1);

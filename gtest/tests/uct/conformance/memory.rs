@@ -74,7 +74,7 @@ fn has_atomics(pair: &mut Pair, key: &RemoteKey) -> bool {
 }
 
 fn thirds(mut whole: IoVec) -> [IoVec; 4] {
-    [whole.len / 3, 0, whole.len / 3, usize::MAX].map(|len| whole.split_off(len))
+    [whole.len / 3, 0, whole.len / 3, usize::MAX].map(|len| whole.split_to(len))
 }
 
 pub(super) fn puts_and_gets_agree_with_a_model(settings: &str) {

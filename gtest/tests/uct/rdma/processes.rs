@@ -62,7 +62,7 @@ pub(super) fn two_processes_exchange_messages_and_memory(settings: &str) {
     let mut rest = uct::IoVec::from(&mut bytes[..]);
     // SAFETY: `bytes` outlives the region.
     let (_region, local) = unsafe { pair.near.pin(rest) };
-    let (source, destination, keys) = ([rest.split_off(len)], [rest], [local]);
+    let (source, destination, keys) = ([rest.split_to(len)], [rest], [local]);
     // SAFETY: each runs to its end while `bytes` is left alone.
     unsafe {
         pair.run(|i, e| i.put_zcopy(e, Segments::registered(&source, &keys), &key, start))

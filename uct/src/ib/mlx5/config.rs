@@ -49,7 +49,7 @@ impl ChunkSize {
     }
 
     /// The bytes.
-    pub fn get(self) -> usize {
+    pub fn bytes(self) -> usize {
         self.0
     }
 }

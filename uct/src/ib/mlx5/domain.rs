@@ -67,7 +67,8 @@ fn range_of(memory: IoVec) -> Option<std::ops::Range<u64>> {
     (start < end && end < 1 << 63).then_some(start..end)
 }
 
-impl MemoryDomain for DevxDomain {
+// SAFETY: it describes itself truly, and its regions are as they were asked for.
+unsafe impl MemoryDomain for DevxDomain {
     fn query(&self) -> DomainAttributes {
         DomainAttributes {
             revocable_keys: true,

@@ -9,11 +9,11 @@ use super::issuer::{Issuer, Key};
 use crate::ib::key::IbKey;
 use crate::{Access, IoVec, LocalKey, Region, Registration};
 
-const FORMAT: Format = Format { name: "exported region", magic: *b"UEm", version: 1 };
+pub(crate) const FORMAT: Format = Format { name: "exported region", magic: *b"UEm", version: 1 };
 
 ucs::record! {
     /// What an importer needs.
-    pub(super) struct Handle {
+    pub(crate) struct Handle {
         start: u64,
         len: u64,
         access: u8,

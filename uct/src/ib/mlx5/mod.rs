@@ -10,7 +10,7 @@ mod config;
 mod crew;
 mod devx;
 mod domain;
-mod export;
+pub(crate) mod export;
 pub(crate) mod history;
 mod issuer;
 pub(crate) mod layout;

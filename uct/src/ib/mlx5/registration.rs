@@ -68,7 +68,7 @@ impl Registered {
             && flags & IBV_ACCESS_ON_DEMAND == 0
             && params.dmabuf.is_none()
             && shared.crew.is_wanted();
-        let (chunk, limit) = (shared.config.chunk.get() as u64, issuer.capabilities.max_entries);
+        let (chunk, limit) = (shared.config.chunk.bytes() as u64, issuer.capabilities.max_entries);
         let whole = Shape::whole(range.clone());
         let shape = if is_chunked { Shape::chunked(range, chunk, limit) } else { whole };
 

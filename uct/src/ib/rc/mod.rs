@@ -18,7 +18,7 @@ mod send;
 mod short;
 mod transport;
 mod verbs;
-mod wire;
+pub(crate) mod wire;
 mod wireup;
 
 use std::collections::VecDeque;
@@ -147,9 +147,10 @@ impl<Q: Queues> Rc<Q> {
         let (limits, port) = (self.queues.limits(), &self.wireup.port);
         let copy = Mode {
             max: SEGMENT,
-            cost: Cost::new(limits.overhead_ns, port.bandwidth().min(COPY_SPEED)),
+            cost: Cost::with_bandwidth(limits.overhead_ns, port.bandwidth().min(COPY_SPEED)),
         };
-        let zcopy = |max| Mode { max, cost: Cost::new(limits.overhead_ns, port.bandwidth()) };
+        let zcopy =
+            |max| Mode { max, cost: Cost::with_bandwidth(limits.overhead_ns, port.bandwidth()) };
         let transfer = Operation { copy, zcopy: zcopy(port.max_transfer()) };
         // A message needs a range for its header too.
         let max_message = if limits.ranges > 1 { SEGMENT - MAX_HEADER } else { 0 };

@@ -42,7 +42,7 @@ impl Limits {
             return Err(error!(Unsupported, "the adapter has no shared receive queues"));
         }
         let atomics64 = match adapter.has_atomics() {
-            true => AtomicOps::ADD | AtomicOps::CSWAP,
+            true => AtomicOps::ADD | AtomicOps::COMPARE_SWAP,
             false => AtomicOps::empty(),
         };
         let gathered = if device.max_sge_rd > 0 {

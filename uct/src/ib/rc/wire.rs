@@ -5,8 +5,8 @@ use ucs::sys::Namespace;
 
 use crate::ib::port::PortAddress;
 
-pub(super) const ADDRESS: Format = Format { name: "rc address", magic: *b"UAr", version: 1 };
-pub(super) const DATAGRAM: Format = Format { name: "rc datagram", magic: *b"UDr", version: 1 };
+pub(crate) const ADDRESS: Format = Format { name: "rc address", magic: *b"UAr", version: 1 };
+pub(crate) const DATAGRAM: Format = Format { name: "rc datagram", magic: *b"UDr", version: 1 };
 
 /// The longest header of a zero-copy message.
 pub(super) const MAX_HEADER: usize = 256;
@@ -14,7 +14,7 @@ pub(super) const MAX_HEADER: usize = 256;
 pub(crate) const SEGMENT: usize = 8192 + MAX_HEADER;
 
 ucs::record! {
-    pub(super) struct Address {
+    pub(crate) struct Address {
         /// Random, so that it names this interface alone even after its numbers are reused.
         token: u64,
         port: PortAddress,
@@ -29,7 +29,7 @@ ucs::record! {
 
     /// One end's half of a connection.
     #[derive(Default)]
-    pub(super) struct Offer {
+    pub(crate) struct Offer {
         queue_pair: u32,
         first_packet: u32,
         /// The messages that the other end may send before it hears back.
@@ -41,7 +41,7 @@ ucs::record! {
         flush_key: u32,
     }
 
-    pub(super) struct Datagram {
+    pub(crate) struct Datagram {
         /// One of [`kind`].
         kind: u8,
         /// The token of the interface that it is for.
@@ -66,7 +66,7 @@ impl Datagram {
     }
 }
 
-pub(super) mod kind {
+pub(crate) mod kind {
     /// Opens a connection with an offer. Repeated until accepted.
     pub(crate) const REQUEST: u8 = 1;
     /// Answers with an offer. Repeated until the other end is ready, or has sent a message.
@@ -86,23 +86,23 @@ pub(super) mod kind {
 
 /// The immediate data of a send, which leaves its buffer to the payload alone.
 #[derive(Clone, Copy)]
-pub(super) struct Immediate {
+pub(crate) struct Immediate {
     /// The message's id. A send with none only returns credits.
-    pub(super) id: Option<u8>,
+    pub(crate) id: Option<u8>,
     /// How many more messages the receiver may send.
-    pub(super) credits: u16,
+    pub(crate) credits: u16,
 }
 
 impl Immediate {
     const IS_MESSAGE: u32 = 1 << 8;
 
     #[inline]
-    pub(super) fn to_bits(self) -> u32 {
+    pub(crate) fn to_bits(self) -> u32 {
         u32::from(self.credits) << 16 | self.id.map_or(0, |id| Self::IS_MESSAGE | u32::from(id))
     }
 
     #[inline]
-    pub(super) fn from_bits(bits: u32) -> Self {
+    pub(crate) fn from_bits(bits: u32) -> Self {
         Self {
             id: (bits & Self::IS_MESSAGE != 0).then_some(bits as u8),
             credits: (bits >> 16) as u16,

@@ -103,7 +103,7 @@ impl MemoryRegion {
         };
         let mut rest = self.memory;
         while rest.len > 0 {
-            let IoVec { base, len } = rest.split_off(1 << 30);
+            let IoVec { base, len } = rest.split_to(1 << 30);
             let mut range =
                 ibv_sge { addr: base.addr() as u64, length: len as u32, lkey: self.lkey() };
             // SAFETY: the domain is live, and the list has one entry.

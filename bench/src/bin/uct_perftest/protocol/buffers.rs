@@ -140,7 +140,7 @@ impl<T: Bytes> Buffer for Iov<T> {
 /// A mapping of `len` zeroed bytes that peers may do everything to.
 pub(super) fn map(session: &Session<'_>, len: usize, memory: MemoryType) -> Result<Mapping> {
     let (context, options) = (session.worker.context(), MapOptions::default());
-    let on_device = |kind| context.map(len, options.memory(kind)).map_err(|why| why.context("-m"));
+    let on_device = |kind| context.map(len, options.kind(kind)).map_err(|why| why.context("-m"));
     match memory {
         MemoryType::Cuda => on_device(MemoryKind::Cuda(0)),
         MemoryType::CudaManaged => on_device(MemoryKind::CudaManaged(0)),

@@ -31,7 +31,7 @@ impl<'a> Session<'a> {
     pub(super) fn connect(run: &mut Run<'a>, context: &Context) -> Result<Self> {
         let params = run.params;
         let wakeup = params.ucp.wakeup || params.ucp.wait == WaitMode::Sleep;
-        let worker = context.worker_builder().wakeup(wakeup).build()?;
+        let worker = context.worker_builder().with_wakeup(wakeup).build()?;
         let address = run.peer.swap(worker.address().as_bytes().to_vec())?;
         let endpoint = worker.connect(&Address::from_bytes(&address)?)?;
         let reported = Rc::new(Cell::new(None));
