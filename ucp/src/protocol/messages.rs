@@ -14,6 +14,8 @@ use crate::{Config, RndvScheme};
 const UNEXPECTED_COPY: Cost = Cost::with_bandwidth(0.0, 40.0);
 /// What the two workers spend on a rendezvous: tag_lat with UCX_RNDV_THRESH=0, less the round trip.
 const RENDEZVOUS_NS: f64 = 1500.0;
+/// Shorter streams that cross fit in their rings, where neither sender waits for the other's copy.
+const MIN_CROSSING: usize = (1 << 20) + 1;
 /// The largest message sent eagerly unless the user says so. Unexpected ones take memory.
 const MAX_AUTO_EAGER: usize = 256 << 10;
 
@@ -107,8 +109,14 @@ impl<'a> Model<'a> {
                 row.consider(Protocol::Stream, start.max(rndv_start), end, cost + round_trip);
             }
         }
+        let read_start = if serial_copies > 0.0 && may_stream { MIN_CROSSING } else { 0 };
         for (lane, cost) in reads {
-            row.consider(Protocol::Read(lane), rndv_start, usize::MAX, cost + round_trip);
+            row.consider(
+                Protocol::Read(lane),
+                read_start.max(rndv_start),
+                usize::MAX,
+                cost + round_trip,
+            );
         }
         row.decided()
     }

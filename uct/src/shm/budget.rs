@@ -11,7 +11,7 @@ use ucs::slab::{Key, Slab};
 use ucs::time::Every;
 
 use super::channel::Channel;
-use super::ring::{RingMemory, footprint};
+use super::ring::{RingMemory, footprint, gap_after};
 use super::segment::CONTROL;
 
 /// How long a ring keeps its pages unused: ordinarily, and while others are short of budget.
@@ -22,6 +22,11 @@ const IDLE_PERIOD_WHEN_SHORT: Duration = Duration::from_millis(20);
 /// ping-pong within the first-level cache and a few pages.
 const CACHED_WINDOW: usize = 12 << 10;
 const RECORDS_AHEAD: usize = 16;
+/// Payloads of this length take the whole ring. Their lines have then left the consumer's own cache
+/// when they are written again, which on an EPYC doubles the bandwidth from 16 KiB up.
+const LONG: usize = 1 << 10;
+/// Rings grow past this only within half the budget, so that a few cannot take it all.
+const MODEST_WINDOW: usize = 256 << 10;
 
 /// What is left of a ring's first page.
 pub(super) fn smallest_window() -> usize {
@@ -30,9 +35,9 @@ pub(super) fn smallest_window() -> usize {
 
 /// Whether a channel that sends payloads of `len` bytes had better widen its window than wrap.
 pub(super) fn is_narrow(Channel { tx, usage, .. }: &Channel, len: usize) -> bool {
-    let enough = CACHED_WINDOW.max(RECORDS_AHEAD * footprint(len));
+    let enough = CACHED_WINDOW.max(RECORDS_AHEAD * (footprint(len) + gap_after(len)));
     tx.window() < tx.memory().capacity()
-        && (tx.window() < enough || usage.ran_out || !tx.has_consumer_caught_up())
+        && (len >= LONG || tx.window() < enough || usage.ran_out || !tx.has_consumer_caught_up())
 }
 
 /// One ring's share of the budget.
@@ -75,7 +80,8 @@ impl Budget {
         let charge_for = |window: usize| (window - smallest_window()).max(usage.charged);
 
         let mut window = whole_pages(tx.end_of(len).max(2 * tx.window() + CONTROL));
-        if self.charged - usage.charged + charge_for(window) > self.limit {
+        let limit = if window > MODEST_WINDOW { self.limit / 2 } else { self.limit };
+        if self.charged - usage.charged + charge_for(window) > limit {
             self.short = true;
             window = whole_pages(footprint(len)).max(tx.window());
         }

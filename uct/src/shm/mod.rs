@@ -30,7 +30,7 @@ use crate::{
 };
 
 const NAME: &str = "shm";
-/// 32 KiB of payload after a protocol's header. Streaming through a 256 KiB ring is fastest with
+/// 32 KiB of payload after a protocol's header. Streaming through a ring is fastest with
 /// records of 16 to 32 KiB (`uct_perftest --pair -x shm -t am_bw -D bcopy`).
 const MAX_MESSAGE: usize = (32 << 10) + 56;
 
@@ -72,10 +72,10 @@ ucs::settings! {
     pub struct ShmConfig {
         /// The most that each ring grows to, on connections that this side makes. A ring starts
         /// with one page, and returns to that when it falls idle.
-        "SHM_RING_SIZE" ring_size: RingSize = "256K",
+        "SHM_RING_SIZE" ring_size: RingSize = "2M",
         /// How much an interface's outgoing rings may grow, all together. Past this, a ring gets
-        /// only the room for its largest message.
-        "SHM_RING_BUDGET" ring_budget: Size = "4M",
+        /// only the room for its largest message. Only half of it goes to rings past 256K.
+        "SHM_RING_BUDGET" ring_budget: Size = "8M",
     }
 }
 

@@ -15,9 +15,17 @@ use super::ring::LINE;
 const STREAM_AHEAD: usize = 8 * LINE;
 /// What is asked for at once: no more lines than a core can have on their way.
 const BURST: usize = 8 * LINE;
-/// How often the lines of the next record are gone over. The consumer's own prefetcher takes some
-/// back as it reads the record before them.
-const PASSES: u8 = 4;
+/// How much of a record its consumer asks for at once.
+const PAYLOAD_AHEAD: usize = 4 << 10;
+
+/// Whether it pays to take the lines of a long record before writing them. At 256 bytes to 8 KiB
+/// it gains tag_lat 10 to 20% on a Xeon, and loses it 10% on an EPYC.
+fn gains_by_early_writes() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return std::arch::x86_64::__cpuid(0).ebx == u32::from_le_bytes(*b"Genu");
+    #[cfg(not(target_arch = "x86_64"))]
+    false
+}
 
 /// The address of the line after an interface's last message, or 0 once one has come since.
 ///
@@ -46,48 +54,50 @@ impl NextLine {
 }
 
 /// What this interface has sent lately, from which it guesses what it will send next.
-#[derive(Default)]
 pub(super) struct Foresight {
     pub(super) next_line: NextLine,
-    /// How many more passes [`warm_up`](Self::warm_up) has to make.
-    passes: u8,
+    pub(super) writes_early: bool,
     /// The channel and the length of the last long message, until room is made for its like.
     long: Option<(Key, usize)>,
+    /// Those of that room that have yet to be taken.
     lines: Range<usize>,
-    warmed: usize,
+    has_work: bool,
 }
 
 impl Foresight {
+    pub(super) fn new() -> Self {
+        let (next_line, writes_early) = (NextLine::default(), gains_by_early_writes());
+        Self { next_line, writes_early, long: None, lines: 0..0, has_work: false }
+    }
+
     #[inline(always)]
     pub(super) fn note_long_send(&mut self, channel: Key, len: usize) {
         self.next_line.0.store(0, Ordering::Relaxed);
-        (self.passes, self.long) = (PASSES, Some((channel, len)));
+        (self.has_work, self.long) = (true, Some((channel, len)));
     }
 
     #[inline(always)]
     pub(super) fn has_work(&self) -> bool {
-        self.passes != 0
+        self.has_work
     }
 
-    /// Spends a round that found nothing on taking some lines for a message as long as the last.
-    /// Its first line is left to the consumer, which polls it. This gains tag_lat 20% at 256 bytes
-    /// and 10% at 8 KiB.
+    /// Spends a round that found nothing on making room for a message as long as the last, and on
+    /// taking some of its lines. The first is left to the consumer, which polls it.
     #[inline(never)]
     pub(super) fn warm_up(&mut self, channels: &mut Slab<Channel>) {
         if let Some((key, len)) = self.long.take() {
-            let Some(channel) = channels.get_mut(key) else { return self.passes = 0 };
-            if !channel.prepare_for(len) {
-                return self.passes = 0;
+            self.lines = 0..0;
+            if let Some(channel) = channels.get_mut(key)
+                && channel.prepare_for(len)
+                && self.writes_early
+            {
+                let first = channel.tx.next_line();
+                self.lines = first + LINE..first + len + LINE;
             }
-            let first = channel.tx.next_line();
-            (self.lines, self.warmed) = (first + LINE..first + len + 2 * LINE, first + LINE);
         }
-        let end = self.lines.end.min(self.warmed + BURST);
-        (self.warmed..end).step_by(LINE).for_each(for_write);
-        self.warmed = end;
-        if end == self.lines.end {
-            (self.warmed, self.passes) = (self.lines.start, self.passes.saturating_sub(1));
-        }
+        let end = self.lines.end.min(self.lines.start + BURST);
+        (std::mem::replace(&mut self.lines.start, end)..end).step_by(LINE).for_each(for_write);
+        self.has_work = !self.lines.is_empty();
     }
 }
 
@@ -95,7 +105,9 @@ impl Foresight {
 #[inline(always)]
 pub(super) fn payload(data: &[u8]) {
     let first = data.as_ptr().addr() & !(LINE - 1);
-    (first + LINE..data.as_ptr().addr() + data.len().min(BURST)).step_by(LINE).for_each(for_read);
+    (first + LINE..data.as_ptr().addr() + data.len().min(PAYLOAD_AHEAD))
+        .step_by(LINE)
+        .for_each(for_read);
 }
 
 macro_rules! prefetch {

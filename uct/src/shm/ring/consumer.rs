@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering;
 
 use super::{
     HEADER, ID_SHIFT, LEN_MASK, LINE, Lap, PLAIN_BYTES, PUBLISH, RingMemory, STAMP_SHIFT, WORD,
-    WRAP, fields, footprint, record_size,
+    WRAP, fields, stride,
 };
 use crate::shm::prefetch;
 use crate::shm::signal::Word;
@@ -68,12 +68,14 @@ pub struct Consumer<M> {
     /// Always that of a line inside the ring.
     offset: usize,
     lap: Lap,
+    /// How far past the next header [`watch`](Self::watch) fetches.
+    also_watched: usize,
 }
 
 impl<M: RingMemory> Consumer<M> {
     /// Starts where the producer does.
     pub fn new(memory: M) -> Self {
-        Self { memory, offset: 0, lap: Lap::FIRST }
+        Self { memory, offset: 0, lap: Lap::FIRST, also_watched: 0 }
     }
 
     /// The ring's memory.
@@ -100,14 +102,13 @@ impl<M: RingMemory> Consumer<M> {
         self.peek().is_none()
     }
 
-    /// Whether there is something, for a caller that spins on this. A record's second line then
-    /// comes with its first, which gains tag_lat a fifth at 64 bytes.
+    /// Whether there is something, for a caller that spins on this. After a record of two lines, the
+    /// next one's second comes with its first, which gains tag_lat up to a fifth at 64 bytes.
     #[inline(always)]
     pub fn watch(&self) -> bool {
         // SAFETY: it is a line of the ring.
-        prefetch::for_read(
-            std::ptr::from_ref(unsafe { self.memory.header(self.offset) }).addr() + LINE,
-        );
+        let header = unsafe { self.memory.header(self.offset) };
+        prefetch::for_read(std::ptr::from_ref(header).addr() + self.also_watched);
         !self.is_empty()
     }
 
@@ -121,10 +122,10 @@ impl<M: RingMemory> Consumer<M> {
             return Fetched::Wrapped;
         }
         let (offset, len) = (self.offset, (header & LEN_MASK) as usize);
-        if offset + footprint(len) > self.memory.capacity() {
+        if offset + stride(header) >= self.memory.capacity() {
             return Fetched::Corrupt;
         }
-        self.offset += record_size(len);
+        self.offset += stride(header);
         // SAFETY: the range was just checked, and stays ours until we publish a later position,
         // which needs this borrow to have ended.
         let data = unsafe { self.memory.payload(offset + HEADER, len) };
@@ -137,7 +138,7 @@ impl<M: RingMemory> Consumer<M> {
         let offset = self.offset;
         let Some(header) = self.peek() else { return Offered::Empty };
         let len = (header & LEN_MASK) as usize;
-        if header & WRAP != 0 || offset + footprint(len) > self.memory.capacity() {
+        if header & WRAP != 0 || offset + stride(header) >= self.memory.capacity() {
             return Offered::Left;
         }
         // SAFETY: the range was just checked, and is ours until we publish a later position.
@@ -146,7 +147,8 @@ impl<M: RingMemory> Consumer<M> {
         if !take((header >> ID_SHIFT) as u8, data) {
             return Offered::Left;
         }
-        self.offset = offset + record_size(len);
+        self.offset = offset + stride(header);
+        self.also_watched = if (LINE..2 * LINE).contains(&(HEADER + len - 1)) { LINE } else { 0 };
         Offered::Taken { publish: header & PUBLISH != 0 }
     }
 

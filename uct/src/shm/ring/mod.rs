@@ -9,6 +9,8 @@
 //!   clears such a line before the consumer can reach it.
 //! - The producer may wrap early. It uses only a *window* at the start of the ring, which it
 //!   resizes by itself, so that a quiet pair of processes touches one page.
+//! - The producer may leave a *gap* after a record. A processor that reads several lines fetches
+//!   the following ones too, and the producer would have to take each back.
 //! - The consumer publishes its position only at records that ask for it: each quarter window,
 //!   and each wrap. An empty ring therefore always has its whole window free.
 //!
@@ -19,7 +21,7 @@ mod consumer;
 mod producer;
 
 pub use consumer::{Consumer, Fetched, Offered, Plain};
-pub use producer::{Pen, Producer};
+pub use producer::{Pen, Producer, gap_after};
 
 use super::signal::Word;
 
@@ -35,6 +37,9 @@ const LEN_MASK: u64 = (1 << ID_SHIFT) - 1;
 const ID_SHIFT: u32 = 32;
 const WRAP: u64 = 1 << 40;
 const PUBLISH: u64 = 1 << 41;
+/// The unused lines after the record.
+const GAP_SHIFT: u32 = 42;
+const GAP_MASK: u64 = 63;
 const STAMP_SHIFT: u32 = 48;
 /// Zeroed memory has stamp 0, which no lap uses.
 const FIRST_STAMP: u64 = 1 << STAMP_SHIFT;
@@ -72,6 +77,12 @@ pub trait RingMemory {
 #[inline(always)]
 const fn record_size(len: usize) -> usize {
     (HEADER + len + LINE - 1) & !(LINE - 1)
+}
+
+/// How far it is from a header to the next.
+#[inline(always)]
+const fn stride(header: u64) -> usize {
+    record_size((header & LEN_MASK) as usize) + (header >> GAP_SHIFT & GAP_MASK) as usize * LINE
 }
 
 /// The window that a payload of `len` bytes needs: its record, and a line for the next header.

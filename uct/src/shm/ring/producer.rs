@@ -4,15 +4,32 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 
 use super::{
-    FIRST_STAMP, HEADER, LEN_MASK, LINE, Lap, PLAIN_BYTES, PUBLISH, RingMemory, WORD, WRAP, fields,
-    footprint, record_size,
+    FIRST_STAMP, GAP_SHIFT, HEADER, LEN_MASK, LINE, Lap, PLAIN_BYTES, PUBLISH, RingMemory, WORD,
+    WRAP, fields, footprint, record_size,
 };
 use crate::shm::signal::Word;
 
-/// The lines whose first word might be mistaken for a header.
-struct SuspectLines(Box<[u64]>);
+/// On an EPYC it gains a third of the speed at 1 to 4 KiB (`contrib/compare heap`), and a longer
+/// gap gains no more.
+const GAP: usize = 16 * LINE;
+/// A narrower window needs its room for records.
+const MIN_WINDOW_FOR_GAPS: usize = 7 * GAP;
+
+/// The gap that is left after a payload of `len` bytes, where there is room for it.
+#[inline(always)]
+pub const fn gap_after(len: usize) -> usize {
+    if record_size(len) > 2 * LINE { GAP } else { 0 }
+}
+
+/// The lines whose first word might be mistaken for a header, of all that a window has covered.
+#[derive(Default)]
+struct SuspectLines(Vec<u64>);
 
 impl SuspectLines {
+    fn cover(&mut self, lines: usize) {
+        self.0.resize(self.0.len().max(lines.div_ceil(64)), 0);
+    }
+
     #[inline]
     fn add(&mut self, mut first: usize, end: usize) {
         while first < end {
@@ -118,7 +135,6 @@ pub struct Producer<M> {
 impl<M: RingMemory> Producer<M> {
     /// Starts on a zeroed ring.
     pub fn new(memory: M, window: usize) -> Self {
-        let suspects = SuspectLines(vec![0; (memory.capacity() / LINE).div_ceil(64)].into());
         let mut producer = Self {
             memory,
             pen: Arc::new(Pen { offset: 0.into(), plain_end: 0.into(), stamp: FIRST_STAMP.into() }),
@@ -126,7 +142,7 @@ impl<M: RingMemory> Producer<M> {
             limit: 0,
             window: 0,
             publish_at: 0,
-            suspects,
+            suspects: SuspectLines::default(),
         };
         producer.set_window(window);
         producer
@@ -146,6 +162,7 @@ impl<M: RingMemory> Producer<M> {
     /// Changes the window, to no more than the ring.
     pub fn set_window(&mut self, window: usize) {
         self.window = window.min(self.memory.capacity());
+        self.suspects.cover(self.window.div_ceil(LINE));
         self.limit = self.limit.min(self.window);
         self.pen.lift();
     }
@@ -231,13 +248,17 @@ impl<M: RingMemory> Producer<M> {
         // SAFETY: the record ends before `limit`, up to which the ring is ours.
         let len = pack(unsafe { self.memory.payload_mut(offset + HEADER, len) }).min(len);
 
-        let next = offset + record_size(len);
+        let has_gap = gap_after(len) > 0
+            && self.window >= MIN_WINDOW_FOR_GAPS
+            && self.end_of(len) + GAP <= self.limit;
+        let gap = if has_gap { GAP } else { 0 };
+        let next = offset + record_size(len) + gap;
         if self.suspects.take(next / LINE) {
-            // SAFETY: the footprint includes this line. Relaxed, since the consumer comes to it
+            // SAFETY: this line lies before `limit`. Relaxed, since the consumer comes to it
             // only after acquiring the header written below.
             unsafe { self.memory.header(next) }.store(0, Ordering::Relaxed);
         }
-        let mut header = fields(id, len);
+        let mut header = fields(id, len) | ((gap / LINE) as u64) << GAP_SHIFT;
         if next >= self.publish_at {
             self.publish_at = next + self.window / 4;
             header |= PUBLISH;

@@ -1,30 +1,33 @@
-//! The `shm` interface: sending, the round of polling, and the life of its channels.
+//! The `shm` interface: its state, and the round of polling.
 #![allow(unsafe_code)]
+
+mod channels;
+mod send;
 
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::atomic::{Ordering, fence};
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use ucs::envelope::Format;
 use ucs::slab::{Key, Slab};
-use ucs::sys::{Descriptor, Interest, Namespace, Poller};
+use ucs::sys::lobby::Lobby;
+use ucs::sys::{Descriptor, Namespace, Poller};
 use ucs::time::Every;
-use ucs::{Error, Result, Status, error, log};
+use ucs::{Result, Status, error};
 
 use super::budget::Budget;
 use super::channel::Channel;
-use super::express::{Inlet, Outbox, Sighting};
-use super::prefetch::{self, Foresight};
-use super::ring::{Fetched, LINE, PLAIN_BYTES};
-use super::segment::{MAX_CHANNELS, MappedDoorbell};
-use super::socket::{self, Greeting, Received};
+use super::express::{Inlet, Sighting};
+use super::prefetch::Foresight;
+use super::ring::Fetched;
+use super::segment::MappedDoorbell;
+use super::socket;
 use super::watchlist::Watchlist;
 use super::{RingSize, ShmConfig};
 use crate::interface::direct_access;
 use crate::memory::{Span, Target};
 use crate::{Atomic, Endpoint, Event, InterfaceParams, RemoteKey, Route, Started, Transport};
-use ucs::sys::lobby::{BACKLOG_BATCHES, Lobby, Verdict};
 
 pub(crate) const ADDRESS: Format = Format { name: "shm address", magic: *b"UAs", version: 1 };
 
@@ -84,7 +87,7 @@ impl Shm {
         Ok(Self {
             channels: Slab::default(),
             watched: Watchlist::default(),
-            foresight: Foresight::default(),
+            foresight: Foresight::new(),
             cursor: 0,
             taken: 0,
             chores_done: false,
@@ -104,168 +107,6 @@ impl Shm {
             address,
             ring_size: config.ring_size,
         })
-    }
-
-    fn reachable(&self, address: &[u8]) -> Result<Address> {
-        let peer: Address = ADDRESS.unpack(address)?;
-        match self.address.namespace.check_shared_with(peer.namespace, "network") {
-            // A container may have no /proc, or a boot id of its own.
-            Err(why) if !socket::is_bound(peer.interface) => Err(why),
-            _ => Ok(peer),
-        }
-    }
-
-    fn add(&mut self, channel: Channel) -> Result<Key> {
-        if self.channels.len() == MAX_CHANNELS {
-            return Err(error!(
-                ExceedsLimit,
-                "an shm interface has at most {MAX_CHANNELS} endpoints"
-            ));
-        }
-        Ok(self.channels.insert(channel))
-    }
-
-    /// Greets the peer, or has that tried again later.
-    fn introduce(&mut self, key: Key) -> Result<()> {
-        let Some(channel) = self.channels.get_mut(key) else { return Ok(()) };
-        let greeting =
-            Greeting::new(self.doorbell.get().may_sleep, key.index(), self.address.interface);
-        if channel.introduce(greeting, self.doorbell_file.as_fd())? {
-            self.poller.watch(channel.socket(), key.to_bits(), Interest::NONE, Interest::READ)?;
-        } else {
-            self.unintroduced.push(key);
-        }
-        // Pairs with the fence in `Channel::announce_to_stranger`: what the peer wrote without
-        // having read our greeting, it did not ring for.
-        fence(Ordering::SeqCst);
-        self.watched.add_unless_empty(key, channel);
-        self.has_chores = true;
-        Ok(())
-    }
-
-    /// Starts to end a channel. What is in its ring is still delivered.
-    #[cold]
-    fn end(&mut self, key: Key, error: Error) {
-        if let Some(channel) = self.channels.get_mut(key).filter(|channel| channel.ended.is_none())
-        {
-            channel.end(error);
-            self.poller.forget(channel.socket());
-            self.watched.add_unless_empty(key, channel);
-            self.ending.push(key);
-            self.has_chores = true;
-        }
-    }
-
-    fn remove(&mut self, key: Key) -> Option<Channel> {
-        let channel = self.channels.remove(key)?;
-        self.poller.forget(channel.socket());
-        self.watched.forget(&channel);
-        self.budget.release(key, &channel);
-        self.has_chores = true;
-        Some(channel)
-    }
-
-    fn check_sockets(&mut self) {
-        for key in std::mem::take(&mut self.unintroduced) {
-            self.introduce(key).unwrap_or_else(|error| self.end(key, error));
-        }
-        for (token, _) in self.poller.ready() {
-            match Key::from_bits(token) {
-                None => self.admit(token),
-                Some(key) => {
-                    if let Some(Err(error)) = self.channels.get_mut(key).map(Channel::read_socket) {
-                        self.end(key, error);
-                    }
-                }
-            }
-        }
-    }
-
-    fn admit(&mut self, token: u64) {
-        let admitted = self.lobby.serve(&self.poller, token, |socket, ()| {
-            match socket::check_same_user(socket).and_then(|()| socket::receive(socket)) {
-                Ok(Received::Greeting(greeting, files)) => Verdict::Admit((greeting, files)),
-                Ok(Received::Nothing) => Verdict::Wait,
-                Ok(Received::WakeUp) => Verdict::Refuse,
-                Err(error) if error.status() == Status::ExceedsLimit => {
-                    log!(Warn, "turned an shm peer away: {error}");
-                    socket::turn_away(socket);
-                    Verdict::Refuse
-                }
-                Err(error) => {
-                    log!(Diag, "turned an shm peer away: {error}");
-                    Verdict::Refuse
-                }
-            }
-        });
-        for (socket, (greeting, files)) in admitted {
-            match Channel::accept(socket, greeting, &files).and_then(|channel| self.add(channel)) {
-                Ok(key) => {
-                    self.notices.push_back((key, Notice::Accepted(Some(greeting.interface))));
-                    self.introduce(key).unwrap_or_else(|error| self.end(key, error));
-                }
-                Err(error) => log!(Warn, "turned an shm peer away: {error}"),
-            }
-        }
-    }
-
-    /// The oldest channel from `peer` that our user has yet to hear of. Ranks connect to each other
-    /// before any makes progress, and would otherwise have two channels for each pair.
-    fn adopt(&mut self, peer: u128) -> Option<Key> {
-        for _ in 0..BACKLOG_BATCHES {
-            let Some(token) = self.lobby.backlog_token() else { break };
-            self.admit(token);
-        }
-        let is_open = |channel: &Channel| channel.ended.is_none() && !channel.has_peer_closed();
-        self.notices.iter_mut().find_map(|(key, notice)| {
-            let Notice::Accepted(from) = notice else { return None };
-            from.take_if(|from| *from == peer && self.channels.get(*key).is_some_and(is_open))?;
-            Some(*key)
-        })
-    }
-
-    /// The slow half of a send: widens or wraps the ring, or notes that the sender must wait.
-    #[inline(never)]
-    fn make_room(&mut self, key: Key, len: usize) -> Result<&mut Channel, Status> {
-        let channel = self.channels.get_mut(key).filter(|channel| channel.ended.is_none());
-        let channel = channel.ok_or(Status::NotConnected)?;
-        // Until the peer holds the rings, a record would be lost if this process exited.
-        if channel.is_introduced() {
-            self.budget.widen(key, channel, len);
-            let before = channel.tx.position();
-            if channel.tx.make_room(len) {
-                return Ok(channel);
-            }
-            if channel.tx.position() != before {
-                channel.announce();
-            }
-        }
-        channel.usage.ran_out = true;
-        if channel.blocked_on.replace(len).is_none() {
-            self.blocked.push(key);
-            self.has_chores = true;
-        }
-        Err(Status::NoResource)
-    }
-
-    /// Queues a notice for each blocked channel that has room now.
-    fn check_blocked(&mut self) {
-        self.blocked.retain(|&key| {
-            let Some(channel) = self.channels.get_mut(key) else { return false };
-            let Some(len) = channel.blocked_on else { return false };
-            // If it would wrap, the retry does that, and announces it.
-            let worth_retrying = channel.is_introduced()
-                && (channel.tx.end_of(len) > channel.tx.window() || channel.tx.make_room(len));
-            if worth_retrying {
-                channel.blocked_on = None;
-                if self.doorbell.get().may_sleep {
-                    // Relaxed: a needless wake-up is harmless.
-                    channel.tx.memory().flags().waiting.store(0, Ordering::Relaxed);
-                }
-                self.notices.push_back((key, Notice::Writable));
-            }
-            !worth_retrying
-        });
     }
 
     /// The second half of a round. It may add rings to poll, and notices.
@@ -332,92 +173,6 @@ impl Shm {
     fn publish(&mut self) {
         if let Some(channel) = self.to_publish.take().and_then(|key| self.channels.get_mut(key)) {
             channel.publish();
-        }
-    }
-
-    /// Sends a short message if that takes nothing but its own stores, as is usual.
-    #[inline(always)]
-    pub(crate) fn send_plain(
-        &mut self,
-        endpoint: Endpoint,
-        id: u8,
-        header: u64,
-        payload: &[u8],
-    ) -> bool {
-        let Some(channel) = self.channels.get_mut(endpoint.0) else { return false };
-        let next_line = channel.send_plain(id, header, payload);
-        next_line.map(|line| self.foresight.next_line.note_send(line)).is_some()
-    }
-
-    #[inline(always)]
-    fn send(
-        &mut self,
-        endpoint: Endpoint,
-        id: u8,
-        len: usize,
-        pack: impl FnOnce(&mut [u8]) -> usize,
-    ) -> Result<Started, Status> {
-        let channel = match self.channels.get_mut(endpoint.0) {
-            Some(channel) if channel.tx.fits(len) && channel.ended.is_none() => channel,
-            _ => self.make_room(endpoint.0, len)?,
-        };
-        // The peer polls the header's line, and giving it up takes as long as a short copy.
-        prefetch::for_write(channel.tx.next_line());
-        channel.tx.push(id, len, pack);
-        channel.announce_if_needed();
-        let next_line = channel.tx.next_line();
-        if len <= 2 * LINE - size_of::<u64>() {
-            self.foresight.next_line.note_send(next_line);
-        } else {
-            self.foresight.note_long_send(endpoint.0, len);
-        }
-        Ok(Started::Done)
-    }
-
-    /// Sends a header of one word, and a payload that [`send_plain`](Self::send_plain) has not.
-    #[inline(never)]
-    pub(crate) fn send_copy(
-        &mut self,
-        endpoint: Endpoint,
-        id: u8,
-        header: u64,
-        payload: &[u8],
-    ) -> Result<Started, Status> {
-        let len = size_of::<u64>() + payload.len();
-        if len > super::MAX_MESSAGE {
-            return Err(Status::ExceedsLimit);
-        }
-        self.send(
-            endpoint,
-            id,
-            len,
-            #[inline(always)]
-            |frame| {
-                let (front, rest) = frame.split_at_mut(size_of::<u64>());
-                // The line that the peer polls is written last.
-                let parts = payload.split_first_chunk::<PLAIN_BYTES>();
-                if let Some(((near, far), (near_room, far_room))) =
-                    parts.zip(rest.split_first_chunk_mut())
-                {
-                    far_room.copy_from_slice(far);
-                    *near_room = *near;
-                } else {
-                    ucs::copy::slice(payload, rest);
-                }
-                front.copy_from_slice(&header.to_le_bytes());
-                len
-            },
-        )
-    }
-
-    pub(crate) fn outbox(&self, endpoint: Endpoint) -> Option<Outbox> {
-        let channel = self.channels.get(endpoint.0).filter(|channel| channel.is_peer_wakeful())?;
-        Some(Outbox::new(channel, &self.foresight.next_line))
-    }
-
-    pub(crate) fn announce(&mut self, endpoint: Endpoint) {
-        if let Some(channel) = self.channels.get_mut(endpoint.0) {
-            channel.announce();
         }
     }
 
