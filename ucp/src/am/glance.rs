@@ -8,7 +8,7 @@
 use std::mem::MaybeUninit;
 
 use ucs::slab::Key;
-use uct::{Inlet, IoVec, Outbox};
+use uct::{Inlet, IoVec, Outbox, Plain};
 
 use crate::wire::{AmBrief, AmWord, Header};
 
@@ -49,6 +49,13 @@ pub(crate) struct Copied {
 
 impl Copied {
     pub(crate) const MAX_LEN: usize = Outbox::MAX_PAYLOAD;
+
+    #[inline(always)]
+    pub(super) fn of(link: Key, message: Plain<'_>) -> Self {
+        let (word, pair) = AmBrief { word: message.word }.split();
+        let glance = Glance { link, pair, word, start: 0, len: message.len as u32, next: 0 };
+        Self { glance, bytes: message.room.map(MaybeUninit::new) }
+    }
 
     /// Its header and its payload.
     #[inline(always)]
@@ -155,7 +162,6 @@ impl Glances {
     }
 
     /// Whether a brief message with this word has no header, and a handler that takes glances.
-    #[cfg(feature = "capi")]
     #[inline(always)]
     pub(crate) fn takes_bare(&self, word: u64) -> bool {
         is_for(&self.ids, word)

@@ -7,6 +7,7 @@ pub(crate) mod glance;
 
 use std::collections::{HashMap, VecDeque};
 
+use glance::Copied;
 use rustc_hash::FxHashSet;
 use ucs::codec::Field;
 use ucs::slab::Key;
@@ -83,6 +84,24 @@ impl State {
     ) -> usize {
         let link = self.link_of(interface, inlet.endpoint()).filter(|_| self.notices.is_empty());
         link.map_or(0, |link| self.handlers.glances.store_burst(link, inlet, most))
+    }
+
+    /// Takes one such message past the glances, if nothing has to be shown before it.
+    #[inline(always)]
+    pub(crate) fn take_glance(
+        &mut self,
+        interface: usize,
+        inlet: &mut Inlet<'_>,
+    ) -> Option<Copied> {
+        let endpoint = inlet.endpoint();
+        inlet.take_short(
+            AmBrief::ID,
+            #[inline(always)]
+            |message| {
+                let is_next = self.handlers.glances.takes_bare(message.word) && !self.has_news();
+                Some(Copied::of(self.link_of(interface, endpoint).filter(|_| is_next)?, message))
+            },
+        )
     }
 
     /// Has the messages that were to go the short way go the long way after all.

@@ -94,8 +94,21 @@ impl Shared {
 
     #[inline(never)]
     pub(super) fn progress(self: &Rc<Self>) -> usize {
-        let (count, has_news) =
-            self.with_engine(|engine| (engine.progress(), engine.state.has_news()));
+        let mut engine = self.engine.borrow_mut();
+        let count = match engine.progress_or_take(!self.in_handler.get()) {
+            Ok(count) => count,
+            Err(copied) => {
+                drop(engine);
+                let _running = Running::unless_already(&self.in_handler);
+                self.show_glance(copied);
+                return 1;
+            }
+        };
+        let (is_unsettled, has_news) = (engine.is_unsettled(), engine.state.has_news());
+        drop(engine);
+        if is_unsettled {
+            self.settle();
+        }
         if has_news { count + self.run_handlers() } else { count }
     }
 

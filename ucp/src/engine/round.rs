@@ -3,7 +3,7 @@
 use uct::{Inlet, Sighting};
 
 use super::{Engine, State};
-use crate::wire::{AmBrief, Header};
+use crate::am::glance::Copied;
 
 /// What a [`look`](Engine::look) has found.
 pub(crate) enum Sighted<'a> {
@@ -21,17 +21,26 @@ impl Engine {
     /// Returns how much there was to do.
     #[inline(always)]
     pub(crate) fn progress(&mut self) -> usize {
-        match self.look() {
+        self.progress_or_take(false).unwrap_or(1)
+    }
+
+    /// Likewise, but if it `may_take` one, an active message that is all there is to do is returned
+    /// for its handler.
+    #[inline(always)]
+    pub(crate) fn progress_or_take(&mut self, may_take: bool) -> Result<usize, Copied> {
+        Ok(match self.look() {
             Sighted::Nothing => 0,
             Sighted::Leisure(index) => self.use_spare_time(index),
             Sighted::Messages(index, mut inlet, state) => {
-                let is_taken = inlet.next_id() == AmBrief::ID
-                    && state.take_active_burst(index, &mut inlet, 1) > 0
-                    || state.take_one(index, inlet);
+                if may_take && let Some(copied) = state.take_glance(index, &mut inlet) {
+                    self.note_one();
+                    return Err(copied);
+                }
+                let is_taken = state.take_one(index, inlet);
                 self.after_one(is_taken)
             }
             Sighted::Unknown => self.round(),
-        }
+        })
     }
 
     #[inline(never)]
