@@ -7,7 +7,7 @@ use std::rc::Rc;
 use ucs::Result;
 
 use super::request::State;
-use super::shared::Shared;
+use super::shared::{AmHandler, Shared};
 use super::slot::Handle;
 use super::waiters::OnDrop;
 use super::{Endpoint, ReadRequest, RecvBuffer, SendBuffer, SendRequest, Worker};
@@ -74,21 +74,23 @@ impl Worker {
     ///
     /// A handler may use the worker and its handles freely, but no handler runs within another.
     pub fn set_am_handler(&self, id: u16, handler: impl FnMut(AmMessage) + 'static) {
-        let _replaced =
-            self.shared.am_handlers.borrow_mut().insert(id, Rc::new(RefCell::new(handler)));
-        self.set_am_handled(id, true);
+        self.replace_am_handler(id, Some(Rc::new(RefCell::new(handler))));
     }
 
     /// Has the messages for `id` wait for a later handler, or to be [claimed](Self::am_claim).
     pub fn remove_am_handler(&self, id: u16) {
-        self.set_am_handled(id, false);
-        let _removed = self.shared.am_handlers.borrow_mut().remove(&id);
+        self.replace_am_handler(id, None);
     }
 
-    fn set_am_handled(&self, id: u16, is_handled: bool) {
+    fn replace_am_handler(&self, id: u16, mut handler: Option<AmHandler>) {
         let mut engine = self.shared.engine.borrow_mut();
-        engine.state.handlers.glances.allow(id, is_handled, Copied::MAX_LEN);
-        engine.set_am_handled(id, is_handled);
+        engine.state.handlers.glances.allow(id, handler.is_some(), Copied::MAX_LEN);
+        engine.set_am_handled(id, handler.is_some());
+        let mut handlers = self.shared.am_handlers.borrow_mut();
+        let len = handlers.len().max(usize::from(id) + 1);
+        handlers.resize(len, None);
+        // The old one is dropped last, since it may hold handles.
+        std::mem::swap(&mut handlers[usize::from(id)], &mut handler);
     }
 
     /// Takes the oldest message for `id` that waits because there is no handler. Makes no progress.
@@ -153,7 +155,7 @@ impl Shared {
 
     #[inline(always)]
     pub(super) fn show(&self, id: u16, message: AmMessage) {
-        let handler = self.am_handlers.borrow().get(&id).cloned();
+        let handler = self.am_handlers.borrow().get(usize::from(id)).cloned().flatten();
         if let Some(handler) = handler {
             handler.borrow_mut()(message);
         }

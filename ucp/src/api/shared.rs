@@ -27,7 +27,8 @@ pub(super) struct Shared {
     pub(super) pool: Pool,
     in_callback: Cell<bool>,
     in_handler: Cell<bool>,
-    pub(super) am_handlers: RefCell<FxHashMap<u16, AmHandler>>,
+    /// By id.
+    pub(super) am_handlers: RefCell<Vec<Option<AmHandler>>>,
     /// The number of the glance whose handler is running, unless that has dropped it.
     pub(super) showing: Cell<Option<u64>>,
     /// By number, the arrivals of the glances that have outlived their handler.
