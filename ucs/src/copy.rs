@@ -74,3 +74,51 @@ pub unsafe fn racy(source: *const u8, destination: *mut u8, len: usize) {
         unsafe { memmove(destination.cast(), source.cast(), len) };
     }
 }
+
+/// How a copy for another processor to read is best written.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Stores {
+    /// Into this processor's cache, as usual.
+    #[default]
+    Cached,
+    /// Past the caches to memory, where the processor can.
+    Streaming,
+}
+
+impl Stores {
+    /// Like [`slice()`]. Either way, a later store with Release publishes the bytes.
+    #[inline(always)]
+    pub fn copy(self, source: &[u8], destination: &mut [u8]) {
+        match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Streaming => stream(source, destination),
+            _ => slice(source, destination),
+        }
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+#[inline(never)]
+fn stream(source: &[u8], destination: &mut [u8]) {
+    use std::arch::x86_64::{__m128i, _mm_loadu_si128, _mm_sfence, _mm_stream_si128};
+    const LINE: usize = 64;
+
+    let head = destination.as_ptr().align_offset(LINE).min(destination.len());
+    let ((head_from, from), (head_to, to)) =
+        (source.split_at(head), destination.split_at_mut(head));
+    let ((lines_from, tail_from), (lines_to, tail_to)) =
+        (from.as_chunks::<LINE>(), to.as_chunks_mut::<LINE>());
+    assert!(lines_from.len() == lines_to.len(), "copying between slices of different lengths");
+    slice(tail_from, tail_to);
+    // SAFETY: every x86-64 processor has these. Each access is within a line of its slice, and the
+    // stores are aligned. The fence comes before anything else can use them.
+    unsafe {
+        for (from, to) in lines_from.iter().zip(lines_to) {
+            let (from, to) = (from.as_ptr().cast::<__m128i>(), to.as_mut_ptr().cast::<__m128i>());
+            let words = [0, 1, 2, 3].map(|part| _mm_loadu_si128(from.add(part)));
+            (0..4).for_each(|part| _mm_stream_si128(to.add(part), words[part]));
+        }
+        _mm_sfence();
+    }
+    slice(head_from, head_to);
+}

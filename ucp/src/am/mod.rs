@@ -224,13 +224,14 @@ impl Engine {
             None => Frame::Am(Am { word, pair, len: payload.len() as u64 }),
         };
         let ((id, front_len), interface) = (front.shape(), &mut self.interfaces[link.interface]);
-        let started = interface.am_bcopy(link.endpoint, id, front_len + len, |mut frame| {
-            front.put(&mut frame);
-            let (header_room, payload_room) = frame.split_at_mut(header.len());
-            ucs::copy::slice(header, header_room);
-            ucs::copy::slice(payload, payload_room);
-            front_len + len
-        });
+        let started =
+            interface.am_bcopy_with(link.endpoint, id, front_len + len, |mut frame, stores| {
+                front.put(&mut frame);
+                let (header_room, payload_room) = frame.split_at_mut(header.len());
+                ucs::copy::slice(header, header_room);
+                stores.copy(payload, payload_room);
+                front_len + len
+            });
         started.ok().inspect(|_| link.credit.spend(len))
     }
 

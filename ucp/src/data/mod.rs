@@ -10,6 +10,7 @@ use std::sync::Arc;
 pub(crate) use generic::{Generic, GenericOps};
 use smallvec::SmallVec;
 pub(crate) use staged::Staged;
+use ucs::copy::Stores;
 use ucs::{Error, Status};
 use uct::{Access, IoVec};
 
@@ -208,6 +209,29 @@ impl Datatype {
                 Ok(out.len())
             }
             _ => self.pack_piecewise(offset, out),
+        }
+    }
+
+    /// Like [`pack`](Self::pack), with these `stores` if the bytes are in one piece.
+    #[inline(always)]
+    pub(crate) fn pack_with(
+        &mut self,
+        stores: Stores,
+        offset: usize,
+        out: &mut [u8],
+    ) -> Result<usize, Status> {
+        match self.layout {
+            Layout::Contiguous(base)
+                if stores == Stores::Streaming
+                    && offset <= self.len
+                    && out.len() <= self.len - offset =>
+            {
+                // SAFETY: the range is inside the buffer, which was promised readable and unchanged.
+                stores
+                    .copy(unsafe { std::slice::from_raw_parts(base.add(offset), out.len()) }, out);
+                Ok(out.len())
+            }
+            _ => self.pack(offset, out),
         }
     }
 

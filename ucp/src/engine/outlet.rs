@@ -136,11 +136,11 @@ impl Outlet<'_> {
     ) -> Result<(), Status> {
         let (offset, front_len, mut packed) = (request.offset, H::SIZE + prefix.len(), Ok(0));
         let started = self.emit(|interface, endpoint| {
-            interface.am_bcopy(endpoint, H::ID, front_len + len, |mut frame| {
+            interface.am_bcopy_with(endpoint, H::ID, front_len + len, |mut frame, stores| {
                 header.put(&mut frame);
                 let (front, rest) = frame.split_at_mut(prefix.len());
                 front.copy_from_slice(prefix);
-                packed = request.data.pack(offset, rest);
+                packed = request.data.pack_with(stores, offset, rest);
                 if whole && packed.is_ok_and(|packed| packed < len) {
                     packed = Err(Status::InvalidParam);
                 }

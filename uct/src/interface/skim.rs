@@ -1,7 +1,10 @@
 //! The cheap start of a round: messages that a transport can show in place, and transports that
 //! have nothing to show. What is hidden here is for ucp, and is not stable.
 
-use super::{AnyTransport, Endpoint, Interface};
+use ucs::Status;
+use ucs::copy::Stores;
+
+use super::{AnyTransport, Endpoint, Interface, Started};
 use crate::shm::{Inlet, Outbox, RING_BATCH, Sighting};
 
 impl Interface {
@@ -59,6 +62,24 @@ impl Interface {
     pub fn use_spare_time(&mut self) {
         if let AnyTransport::Shm(shm) = &mut self.transport {
             shm.use_spare_time();
+        }
+    }
+
+    /// Like [`am_bcopy`](Self::am_bcopy), but `pack` is also told how a long copy is best written.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn am_bcopy_with(
+        &mut self,
+        endpoint: Endpoint,
+        id: u8,
+        len: usize,
+        mut pack: impl FnMut(&mut [u8], Stores) -> usize,
+    ) -> Result<Started, Status> {
+        match &mut self.transport {
+            AnyTransport::Shm(shm) if len <= self.capabilities.am.copy.max => {
+                shm.send(endpoint, id, len, pack)
+            }
+            _ => self.am_bcopy(endpoint, id, len, |frame| pack(frame, Stores::Cached)),
         }
     }
 

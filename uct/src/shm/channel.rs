@@ -11,6 +11,7 @@ use super::budget::Usage;
 use super::ring::{Consumer, Producer};
 use super::segment::{MappedDoorbell, MappedRing};
 use super::socket::{self, Greeting, Received};
+use super::stores::Chooser;
 
 /// Wake-ups read from one socket in one go.
 const SOCKET_BATCH: usize = 16;
@@ -55,6 +56,7 @@ pub(super) struct Channel {
     /// The length of the message that was refused for lack of room.
     pub(super) blocked_on: Option<usize>,
     pub(super) usage: Usage,
+    pub(super) stores: Chooser,
     introduction: Introduction,
     socket: Descriptor,
     socket_error: Option<Error>,
@@ -72,6 +74,7 @@ impl Channel {
             swept_at: 0,
             blocked_on: None,
             usage: Usage::default(),
+            stores: Chooser::default(),
             introduction,
             socket,
             socket_error: None,

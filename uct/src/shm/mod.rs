@@ -10,6 +10,7 @@ pub(crate) mod ring;
 mod segment;
 pub(crate) mod signal;
 pub(crate) mod socket;
+mod stores;
 pub(crate) mod transport;
 mod watchlist;
 
@@ -72,7 +73,7 @@ ucs::settings! {
     pub struct ShmConfig {
         /// The most that each ring grows to, on connections that this side makes. A ring starts
         /// with one page, and returns to that when it falls idle.
-        "SHM_RING_SIZE" ring_size: RingSize = "2M",
+        "SHM_RING_SIZE" ring_size: RingSize = "1M",
         /// How much an interface's outgoing rings may grow, all together. Past this, a ring gets
         /// only the room for its largest message. Only half of it goes to rings past 256K.
         "SHM_RING_BUDGET" ring_budget: Size = "8M",

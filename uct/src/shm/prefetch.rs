@@ -5,10 +5,12 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use ucs::copy::Stores;
 use ucs::slab::{Key, Slab};
 
 use super::channel::Channel;
 use super::ring::LINE;
+use super::stores;
 
 /// How far ahead of a stream of sends lines are taken. It keeps a consumer that is right behind
 /// from stalling each send, which in some runs of tag_bw at 8 bytes costs a third of the rate.
@@ -90,6 +92,7 @@ impl Foresight {
             if let Some(channel) = channels.get_mut(key)
                 && channel.prepare_for(len)
                 && self.writes_early
+                && (len < stores::MIN_LEN || channel.stores.best() == Stores::Cached)
             {
                 let first = channel.tx.next_line();
                 self.lines = first + LINE..first + len + LINE;

@@ -276,7 +276,7 @@ unsafe impl Transport for Shm {
         len: usize,
         pack: &mut dyn FnMut(&mut [u8]) -> usize,
     ) -> Result<Started, Status> {
-        self.send(endpoint, id, len, pack)
+        self.send(endpoint, id, len, |frame, _| pack(frame))
     }
 
     direct_access!();

@@ -3,6 +3,7 @@
 use std::sync::atomic::Ordering;
 
 use ucs::Status;
+use ucs::copy::Stores;
 use ucs::slab::Key;
 
 use super::{Notice, Shm};
@@ -27,12 +28,12 @@ impl Shm {
     }
 
     #[inline(always)]
-    pub(super) fn send(
+    pub(crate) fn send(
         &mut self,
         endpoint: Endpoint,
         id: u8,
         len: usize,
-        pack: impl FnOnce(&mut [u8]) -> usize,
+        pack: impl FnOnce(&mut [u8], Stores) -> usize,
     ) -> Result<Started, Status> {
         let writes_early = self.foresight.writes_early;
         let channel = match self.channels.get_mut(endpoint.0) {
@@ -43,7 +44,18 @@ impl Shm {
             // The peer polls the header's line, and giving it up takes as long as a short copy.
             prefetch::for_write(channel.tx.next_line());
         }
-        channel.tx.push(id, len, pack);
+        channel.stores.write(
+            len,
+            #[inline(always)]
+            |stores| {
+                channel.tx.push(
+                    id,
+                    len,
+                    #[inline(always)]
+                    |frame| pack(frame, stores),
+                )
+            },
+        );
         channel.announce_if_needed();
         let next_line = channel.tx.next_line();
         if len <= 2 * LINE - size_of::<u64>() {
@@ -72,14 +84,14 @@ impl Shm {
             id,
             len,
             #[inline(always)]
-            |frame| {
+            |frame, stores| {
                 let (front, rest) = frame.split_at_mut(size_of::<u64>());
                 // The line that the peer polls is written last.
                 let parts = payload.split_first_chunk::<PLAIN_BYTES>();
                 if let Some(((near, far), (near_room, far_room))) =
                     parts.zip(rest.split_first_chunk_mut())
                 {
-                    far_room.copy_from_slice(far);
+                    stores.copy(far, far_room);
                     *near_room = *near;
                 } else {
                     ucs::copy::slice(payload, rest);
