@@ -198,8 +198,6 @@ pub struct Offer<'a> {
     pub domain: u8,
     /// The key outlives this message, so it is worth keeping unpacked.
     pub lasting: bool,
-    /// A stream is faster, unless the receiver has long messages of its own to send.
-    pub if_busy: bool,
     /// Where the message is.
     pub address: u64,
     pub key: &'a [u8],
@@ -208,18 +206,16 @@ pub struct Offer<'a> {
 impl<'a> Offer<'a> {
     pub fn append_to(&self, out: &mut Vec<u8>) {
         self.domain.append_to(out);
-        (u8::from(self.lasting) | u8::from(self.if_busy) << 1).append_to(out);
+        u8::from(self.lasting).append_to(out);
         self.address.append_to(out);
         append_string(out, self.key);
     }
 
     /// Takes one off the front of `bytes`.
     pub fn take(bytes: &mut &'a [u8]) -> Option<Self> {
-        let (domain, flags) = (u8::take(bytes)?, u8::take(bytes)?);
         Some(Self {
-            domain,
-            lasting: flags & 1 != 0,
-            if_busy: flags & 2 != 0,
+            domain: u8::take(bytes)?,
+            lasting: u8::take(bytes)? != 0,
             address: u64::take(bytes)?,
             key: take_string(bytes)?,
         })

@@ -91,7 +91,7 @@ proptest! {
                 for &size in &sizes {
                     let is_contiguous = !matches!(source, Source::Scattered | Source::Packed);
                     let is_sound = match chosen(size) {
-                        Protocol::Eager => matches!(delivery, Delivery::Plain | Delivery::Synchronous) && source != Source::Imported && threshold != "0",
+                        Protocol::Eager => delivery != Delivery::Announced && source != Source::Imported && threshold != "0",
                         Protocol::Read(lane) => lanes[lane].reads && is_contiguous && scheme != "am",
                         protocol => protocol == Protocol::Stream,
                     };

@@ -162,7 +162,7 @@ fn an_offer_from_the_network_cannot_select_a_local_transport() {
     });
     rogue.send(&raw(Hello { interface: 0, rail: 0, left: 0 }, &card));
     let mut offer = Vec::new();
-    Offer { domain: 1, lasting: false, if_busy: false, address, key: &key }.append_to(&mut offer);
+    Offer { domain: 1, lasting: false, address, key: &key }.append_to(&mut offer);
     let _receive = rogue.victim.tag_recv(1, EXACT, Vec::with_capacity(100));
     rogue.send(&raw(Announce { tag: 1, sender: 77, len: 100 }, &offer));
     assert!(matches!(rogue.answer(), Frame::Pull(_)));
@@ -237,7 +237,7 @@ proptest! {
     #[test]
     fn headers_and_offers_survive_the_wire(fields: [u64; 3], lasting: bool, key in vec(any::<u8>(), 0..90)) {
         let [a, b, c] = fields;
-        let offer = Offer { domain: b as u8, lasting, if_busy: a % 2 == 0, address: a, key: &key };
+        let offer = Offer { domain: b as u8, lasting, address: a, key: &key };
         let mut tail = Vec::new();
         offer.append_to(&mut tail);
         prop_assert_eq!(Offer::take(&mut &tail[..]), Some(offer));

@@ -31,6 +31,16 @@ fn overlaps(a: &Range<usize>, b: &Range<usize>) -> bool {
     a.start.max(b.start) < a.end.min(b.end)
 }
 
+#[test]
+fn streaming_stores_copy_every_length_at_every_alignment() {
+    let source = gtest::payload(1, 500);
+    for (start, len) in (0..70).flat_map(|start| (0..300).map(move |len| (start, len))) {
+        let (mut room, from) = (vec![0; 400], &source[start / 2..][..len]);
+        ucs::copy::Stores::Streaming.copy(from, &mut room[start..][..len]);
+        assert_eq!(room, [&vec![0; start], from, &vec![0; 400 - start - len]].concat());
+    }
+}
+
 proptest! {
     #![proptest_config(gtest::cases(512))]
 

@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 use ucs::slab::{Key, Slab};
 use uct::{Device, Endpoint, Interface};
 
-use super::{Active, Endpoints, Line, Link, Step, Task, Violation, Work};
+use super::{Active, Endpoints, Line, Link, Task, Violation, Work};
 use crate::Context;
 use crate::am::Handlers;
 use crate::counters::Tally;
@@ -25,7 +25,6 @@ pub(crate) struct Waiting {
     pub(crate) pieces: usize,
     /// The target's worker owes it an answer, of which only so many may be owed.
     pub(crate) is_served: bool,
-    is_announcement: bool,
     /// The parts of its buffer that have come or are coming, and whether as stripes.
     pub(crate) claimed: SmallVec<[Range<usize>; 2]>,
     pub(crate) striped: bool,
@@ -69,8 +68,6 @@ pub(crate) struct State {
     pub(crate) handlers: Handlers,
     /// Its keys go on the wire. A late or forged one misses.
     pub(crate) waiting: Slab<Waiting>,
-    /// How many of those are sends that have been announced.
-    pub(crate) announcements: usize,
     pub(crate) endpoints: Endpoints,
     pub(crate) lookup: Lookup,
     pub(crate) ended_links: Tally,
@@ -91,7 +88,6 @@ impl State {
             budget: Budget::new(context.config()),
             handlers: Handlers::default(),
             waiting: Slab::default(),
-            announcements: 0,
             endpoints: Endpoints::default(),
             lookup: Lookup::default(),
             ended_links: Tally::default(),
@@ -172,18 +168,8 @@ impl State {
         if let Some(link) = link.and_then(|key| self.links.get_mut(key)) {
             link.questions += 1;
         }
-        let is_announcement = matches!(request.step, Step::AwaitReceiver { announced: true, .. });
-        self.announcements += usize::from(is_announcement);
         let claimed = SmallVec::new();
-        let waiting = Waiting {
-            request,
-            link,
-            pieces,
-            is_served: false,
-            is_announcement,
-            claimed,
-            striped: false,
-        };
+        let waiting = Waiting { request, link, pieces, is_served: false, claimed, striped: false };
         let name = self.waiting.insert(waiting);
         self.waiting.get_mut(name).expect("it was just inserted")
     }
@@ -198,9 +184,7 @@ impl State {
 
     #[inline]
     pub(crate) fn stop_waiting(&mut self, name: Key) -> Option<Active> {
-        let Waiting { link, request, is_served, is_announcement, .. } =
-            self.waiting.remove(name)?;
-        self.announcements -= usize::from(is_announcement);
+        let Waiting { link, request, is_served, .. } = self.waiting.remove(name)?;
         if let Some(key) = link
             && let Some(link) = self.links.get_mut(key)
         {

@@ -105,14 +105,9 @@ impl Engine {
             return send_eager(&mut outlet, kind, send);
         }
         let table = table.clone();
-        let source = self.source_of(send, Access::READ);
-        match table.message(delivery, source, send.len) {
+        match table.message(delivery, self.source_of(send, Access::READ), send.len) {
             Protocol::Eager => send_eager(&mut self.outlet(key), kind, send),
-            Protocol::Stream => {
-                let if_busy = table.message(Delivery::Crossing, source, send.len);
-                self.announce(key, kind, (if_busy, true), send)
-            }
-            protocol => self.announce(key, kind, (protocol, false), send),
+            protocol => self.announce(key, kind, protocol, send),
         }
     }
 }

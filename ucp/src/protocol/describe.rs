@@ -103,9 +103,6 @@ impl fmt::Display for Table {
                 Delivery::Plain => self.section(f, "tag or active message from", rows, 0)?,
                 Delivery::Synchronous => self.section(f, "synchronous tag from", rows, 0)?,
                 Delivery::Announced => {}
-                Delivery::Crossing => {
-                    self.section(f, "rendezvous with a busy receiver from", rows, 0)?
-                }
             }
         }
         for (index, [puts, gets]) in self.transfers.iter().enumerate() {

@@ -14,8 +14,6 @@ use crate::{Config, RndvScheme};
 const UNEXPECTED_COPY: Cost = Cost::with_bandwidth(0.0, 40.0);
 /// What the two workers spend on a rendezvous: tag_lat with UCX_RNDV_THRESH=0, less the round trip.
 const RENDEZVOUS_NS: f64 = 1500.0;
-/// Shorter streams that cross fit in their rings, where neither sender waits for the other's copy.
-const MIN_CROSSING: usize = (1 << 20) + 1;
 /// The largest message sent eagerly unless the user says so. Unexpected ones take memory.
 const MAX_AUTO_EAGER: usize = 256 << 10;
 
@@ -82,7 +80,7 @@ impl<'a> Model<'a> {
             _ if source == Source::Imported => 0,
             Delivery::Plain => limit,
             Delivery::Synchronous => limit.min(main.am.copy.max - EagerSync::SIZE + 1),
-            Delivery::Announced | Delivery::Crossing => 0,
+            Delivery::Announced => 0,
         };
         let rndv_start = if self.threshold.is_some() { eager_end } else { 0 };
         let round_trip =
@@ -91,9 +89,6 @@ impl<'a> Model<'a> {
             (0..self.lanes.len()).filter_map(|lane| Some((lane, self.read_cost(lane, source)?)));
         let must_read = self.scheme == RndvScheme::Get || source == Source::Imported;
         let may_stream = !must_read || reads.clone().next().is_none();
-
-        // A local stream is copied by both sides at once, unless both have other copying to do.
-        let serial_copies = f64::from(delivery == Delivery::Crossing && !self.lanes[0].is_network);
 
         let mut row = Row::default();
         let zcopy_from = if source == Source::Packed { usize::MAX } else { self.zcopy_from };
@@ -105,18 +100,11 @@ impl<'a> Model<'a> {
         {
             row.consider(Protocol::Eager, start, end.min(eager_end), cost + UNEXPECTED_COPY);
             if may_stream {
-                let cost = cost + Cost { fixed: 0.0, per_byte: cost.per_byte * serial_copies };
                 row.consider(Protocol::Stream, start.max(rndv_start), end, cost + round_trip);
             }
         }
-        let read_start = if serial_copies > 0.0 && may_stream { MIN_CROSSING } else { 0 };
         for (lane, cost) in reads {
-            row.consider(
-                Protocol::Read(lane),
-                read_start.max(rndv_start),
-                usize::MAX,
-                cost + round_trip,
-            );
+            row.consider(Protocol::Read(lane), rndv_start, usize::MAX, cost + round_trip);
         }
         row.decided()
     }

@@ -61,12 +61,9 @@ pub enum Delivery {
     Synchronous,
     /// Only its header may go until it is received.
     Announced,
-    /// Likewise, and its receiver has long messages of its own to send.
-    Crossing,
 }
 
-pub const DELIVERIES: [Delivery; 4] =
-    [Delivery::Plain, Delivery::Synchronous, Delivery::Announced, Delivery::Crossing];
+pub const DELIVERIES: [Delivery; 3] = [Delivery::Plain, Delivery::Synchronous, Delivery::Announced];
 
 /// What the model knows of a lane. The first carries the messages.
 #[derive(Clone, Debug)]

@@ -12,7 +12,7 @@ pub(crate) use stream::{stream, stripe};
 use ucs::slab::Key;
 use ucs::{Error, Status};
 
-use crate::engine::{Line, Outcome, Sequel, State, Step, Task, Violation};
+use crate::engine::{Outcome, Sequel, State, Step, Task, Violation};
 use crate::wire::{Ack, Refused, status_from_wire};
 
 /// Less than this for each rail is not worth striping.
@@ -34,12 +34,6 @@ fn shares(
 }
 
 impl State {
-    /// Whether a rendezvous of ours waits for any peer, or is being streamed on `link`.
-    fn is_sending_long(&self, link: Key) -> bool {
-        self.announcements > 0
-            || self.links.get(link).is_some_and(|link| link.has_queued(Line::Streams))
-    }
-
     pub(crate) fn on_ack(&mut self, link: Key, Ack { sender }: Ack) -> Result<(), Violation> {
         let (name, waiting) = self.named(link, sender)?;
         match &mut waiting.request.step {

@@ -15,7 +15,7 @@ impl Engine {
         &mut self,
         key: Key,
         kind: Kind,
-        (protocol, if_busy): (Protocol, bool),
+        protocol: Protocol,
         send: &mut Operation,
     ) -> Result<Sent, Status> {
         self.scratch[1].clear();
@@ -25,7 +25,7 @@ impl Engine {
             let domains: SmallVec<[_; 4]> =
                 lanes.map(|lanes| lanes.offered_domains(lane)).unwrap_or_default();
             for domain in domains {
-                if let Err(why) = self.offer(domain, if_busy, send) {
+                if let Err(why) = self.offer(domain, send) {
                     log!(Diag, "cannot offer a message for reading: {why}");
                 }
             }
@@ -54,7 +54,7 @@ impl Engine {
     }
 
     /// Appends to the offers one for reading `send` through the domain with this `index`.
-    fn offer(&mut self, index: usize, if_busy: bool, send: &mut Operation) -> Result<()> {
+    fn offer(&mut self, index: usize, send: &mut Operation) -> Result<()> {
         let ([key, offers], domain) = (&mut self.scratch, &self.state.context.domains()[index]);
         let (data, hold) = send.split();
         let memory = data.range().ok_or(Status::Unsupported)?;
@@ -83,8 +83,7 @@ impl Engine {
                 (memory.base.expose_provenance(), domain.is_adapter())
             }
         };
-        Offer { domain: index as u8, lasting, if_busy, address: address as u64, key }
-            .append_to(offers);
+        Offer { domain: index as u8, lasting, address: address as u64, key }.append_to(offers);
         Ok(())
     }
 }

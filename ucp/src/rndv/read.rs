@@ -34,8 +34,7 @@ impl Engine {
         }
         let may_read = self.state.context.config().rndv_scheme != RndvScheme::Stream
             && receive.data.range().is_some()
-            && Offer::take(&mut { offers })
-                .is_some_and(|offer| !offer.if_busy || self.state.is_sending_long(key));
+            && !offers.is_empty();
         let readers = if may_read { self.take_up(key, &receive, offers) } else { SmallVec::new() };
         if readers.is_empty() {
             return self.state.fall_back_to_stream(key, receive);

@@ -10,9 +10,9 @@ use std::time::Instant;
 use ucs::copy::Stores;
 
 /// Shorter records would wait longer for memory than they gain.
-pub(super) const MIN_LEN: usize = 4 << 10;
+pub(super) const MIN_LEN: usize = 2 << 10;
 /// Of so many long records, one is timed each way.
-const PERIOD: u8 = 64;
+const PERIOD: u8 = 128;
 /// Streaming must be so much faster for the writer, since it also slows a reader that is near.
 const MARGIN: f32 = 1.6;
 /// The trials in a row that it takes to change a settled choice.
