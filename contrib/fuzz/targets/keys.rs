@@ -54,8 +54,10 @@ impl Pair {
                 (endpoint.put(&key, address, [1; 8]), endpoint.get(&key, address, 8, [1; 8]));
             let atomic = endpoint.atomic_fetch(&key, address, Atomic::Or(1u32));
             let flush = endpoint.flush();
-            while !(put.is_complete() && get.is_complete() && atomic.is_complete())
-                || !flush.is_complete()
+            while !(put.is_complete()
+                && get.is_complete()
+                && atomic.is_complete()
+                && flush.is_complete())
             {
                 self.workers.iter().for_each(settle);
             }
