@@ -339,9 +339,13 @@ fn a_server_that_dies_in_mid_test_ends_the_client() {
 #[test]
 fn uct_info_lists_transports_and_settings() {
     let devices = succeed(INFO, "-d");
-    for expected in
-        ["Memory domain: shm", "Transport: cma", "Transport: tcp, device: lo", "am bcopy", "cswap"]
-    {
+    for expected in [
+        "Memory domain: shm",
+        "Transport: cma",
+        "Transport: tcp, device: lo",
+        "am bcopy",
+        "compare_swap",
+    ] {
         assert!(devices.contains(expected), "{expected}");
     }
     let settings = succeed(INFO, "-c UCX_RNDV_THRESH=128k");

@@ -120,7 +120,7 @@ fn credit_that_idle_peers_hold_leaves_half_the_budget() {
 
 #[test]
 fn a_flood_that_is_received_slowly_soon_gets_room_for_headers_again() {
-    const COUNT: u64 = 30_000;
+    const COUNT: u64 = 40_000;
     let pair = Pair::new(
         "TLS=sm UNEXPECTED_BUDGET=384K UNEXPECTED_HEADERS=8M LOG_LEVEL=error RMA_SCHEME=am",
     );

@@ -129,6 +129,8 @@ pub struct Producer<M> {
     window: usize,
     /// The offset past which a record asks the consumer to publish.
     publish_at: usize,
+    /// The window has room for gaps, and the consumer was last seen close enough to need them.
+    leaves_gaps: bool,
     suspects: SuspectLines,
 }
 
@@ -142,6 +144,7 @@ impl<M: RingMemory> Producer<M> {
             limit: 0,
             window: 0,
             publish_at: 0,
+            leaves_gaps: false,
             suspects: SuspectLines::default(),
         };
         producer.set_window(window);
@@ -202,6 +205,10 @@ impl<M: RingMemory> Producer<M> {
         let tail = self.memory.tail().load(Ordering::Acquire);
         let free = tail.saturating_add(self.memory.capacity() as u64);
         self.limit = free.saturating_sub(self.lap.start).min(self.window as u64) as usize;
+        let unused = if tail < self.lap.start { self.memory.capacity() - self.window } else { 0 };
+        let behind = self.position().saturating_sub(tail).saturating_sub(unused as u64);
+        self.leaves_gaps =
+            self.window >= MIN_WINDOW_FOR_GAPS && behind <= self.window as u64 * 3 / 8;
         self.fits(len)
     }
 
@@ -248,10 +255,8 @@ impl<M: RingMemory> Producer<M> {
         // SAFETY: the record ends before `limit`, up to which the ring is ours.
         let len = pack(unsafe { self.memory.payload_mut(offset + HEADER, len) }).min(len);
 
-        let has_gap = gap_after(len) > 0
-            && self.window >= MIN_WINDOW_FOR_GAPS
-            && self.end_of(len) + GAP <= self.limit;
-        let gap = if has_gap { GAP } else { 0 };
+        let has_room = self.leaves_gaps && self.end_of(len) + GAP <= self.limit;
+        let gap = if has_room { gap_after(len) } else { 0 };
         let next = offset + record_size(len) + gap;
         if self.suspects.take(next / LINE) {
             // SAFETY: this line lies before `limit`. Relaxed, since the consumer comes to it
