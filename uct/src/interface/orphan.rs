@@ -3,10 +3,22 @@
 
 use ucs::{Result, Status};
 
-use super::{AnyTransport, Endpoint, Interface, Route, Transport};
+use super::{AnyTransport, Atomic, Endpoint, Interface, Route, Started, Transport, direct_access};
+use crate::{RemoteKey, Span};
 
 /// Has no endpoint, and can make none.
 struct Orphan;
+
+impl Orphan {
+    fn with_memory(
+        &mut self,
+        _: Endpoint,
+        _: &RemoteKey,
+        _: impl FnOnce(Span<'_>) -> Result<(), Status>,
+    ) -> Result<Started, Status> {
+        Err(Status::NotConnected)
+    }
+}
 
 // SAFETY: it starts no operation.
 unsafe impl Transport for Orphan {
@@ -34,9 +46,11 @@ unsafe impl Transport for Orphan {
         _: u8,
         _: usize,
         _: &mut dyn FnMut(&mut [u8]) -> usize,
-    ) -> Result<super::Started, Status> {
+    ) -> Result<Started, Status> {
         Err(Status::NotConnected)
     }
+
+    direct_access!();
 
     fn arm(&mut self) -> Result<(), Status> {
         Err(Status::Busy)

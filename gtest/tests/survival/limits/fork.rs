@@ -144,6 +144,7 @@ fn let_a_child_use_it(settings: &str, channel: &mut Channel) {
         assert!(sockets() == at_start || settings.contains("rc_"), "a socket is still open");
         let errors = [
             peer.tag_send(1 << 40, "from the child").wait().0.unwrap_err(),
+            put(2).wait().0.unwrap_err(),
             worker.context().worker().unwrap_err(),
             worker.context().map(8, MapOptions::default()).unwrap_err(),
             worker.listen(([127, 0, 0, 1], 0).into()).unwrap_err(),
@@ -151,7 +152,6 @@ fn let_a_child_use_it(settings: &str, channel: &mut Channel) {
         for error in errors {
             assert!(error.status() == Status::NotConnected && error.to_string().contains("fork"));
         }
-        assert_eq!(put(2).wait().0.unwrap_err().status(), Status::NotConnected);
         assert!(worker.connect(worker.address()).unwrap_err().to_string().contains("fork"));
         assert!(receive.wait_for(DEADLINE));
     });

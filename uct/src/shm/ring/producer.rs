@@ -21,7 +21,7 @@ pub const fn gap_after(len: usize) -> usize {
     if record_size(len) > 2 * LINE { GAP } else { 0 }
 }
 
-/// The lines whose first word might be mistaken for a header, of all that a window has covered.
+/// The lines whose first word might be mistaken for a header.
 #[derive(Default)]
 struct SuspectLines(Vec<u64>);
 
@@ -165,7 +165,9 @@ impl<M: RingMemory> Producer<M> {
     /// Changes the window, to no more than the ring.
     pub fn set_window(&mut self, window: usize) {
         self.window = window.min(self.memory.capacity());
-        self.suspects.cover(self.window.div_ceil(LINE));
+        // A quiet ring is spared all but one word, and a busy one allocates only once.
+        let is_quiet = self.window <= 64 * LINE;
+        self.suspects.cover(if is_quiet { 64 } else { self.memory.capacity() / LINE });
         self.limit = self.limit.min(self.window);
         self.pen.lift();
     }
