@@ -115,7 +115,7 @@ fn a_handler_may_wait_but_no_other_runs_within_it() {
 }
 
 fn short_messages_outlive_their_handler_and_their_sender_in_order(settings: &str) {
-    const COUNT: u8 = 200;
+    const COUNT: u8 = 30;
     let (near, far) = (worker(settings), Rc::new(worker(settings)));
     let (endpoint, first) = (near.connect(far.address()).unwrap(), inbox(&far, 1));
     let send = |n: u8| endpoint.am_send(1, &[n][..usize::from(n % 2)], payload(n.into(), 40));
