@@ -253,7 +253,8 @@ static void the_mode_does_not_change_the_transport(void) {
     ucp_transport_entry_t entry;
     ucp_ep_attr_t attr = {UCP_EP_ATTR_FIELD_TRANSPORTS, .transports = {&entry, 1, sizeof entry}};
     OK(ucp_ep_query(a.ep, &attr));
-    CHECK(!strcmp(entry.device_name, "memory") == !strncmp(getenv("UCX_TLS"), "sm", 2));
+    const char *wanted = getenv("UCX_TLS");
+    CHECK(!strcmp(entry.device_name, "memory") == (!strncmp(wanted, "sm", 2) || !strncmp(wanted, "all", 3)));
     kill_peer();
     OK(close_endpoint(UCP_EP_CLOSE_FLAG_FORCE));
 }
