@@ -271,7 +271,7 @@ static void stop_peer_in_mid_transfer(void) {
     start_peer();
     order('s');
     start_everything();
-    order('p'), progress(), order('p');
+    order('p'), progress();
     CHECK(kill(peer, SIGSTOP) == 0 && waitpid(peer, NULL, WUNTRACED) == peer);
 }
 

@@ -163,7 +163,7 @@ fn every_uct_test_passes_verified_over_rdma() {
         "add_lat",
         "add_mr",
         "fadd",
-        "cswap",
+        "compare_swap",
     ] {
         let printed = succeed(PERFTEST, &format!("{peer} -t {test} --verify --json -n 20 -w 2"));
         assert_eq!(serde_json::from_str::<Value>(&printed).unwrap()["verified"], true, "{test}");
@@ -171,7 +171,7 @@ fn every_uct_test_passes_verified_over_rdma() {
     assert_fails(start(PERFTEST, &format!("{peer} -t swap")).finish(), "does not support swap");
     let listed = succeed(INFO, &format!("{settings} -d"));
     assert!(listed.contains(&format!("rc_verbs, device: {port}\n")), "{listed}");
-    assert!(listed.contains("atomics 64    add, cswap\n"), "{listed}");
+    assert!(listed.contains("atomics 64    add, compare_swap\n"), "{listed}");
 }
 
 #[test]
