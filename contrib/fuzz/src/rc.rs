@@ -29,6 +29,8 @@ ucs::record! {
         traits: [u8; 5],
         wireup: u32,
         beacon: u32,
+        namespace: [u8; 24],
+        pid: u32,
     }
 
     pub struct Datagram {
