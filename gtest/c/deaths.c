@@ -206,7 +206,10 @@ static void start_peer(void) {
     CHECK(socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) == 0 && (peer = fork()) >= 0);
     if (peer == 0) {
         dup2(ends[1], 0);
-        execl("/proc/self/exe", "deaths", mode == UCP_ERR_HANDLING_MODE_PEER ? "peer" : "none", NULL);
+        /* Under valgrind only reading the link gives this program. */
+        char program[4096] = {0};
+        CHECK(readlink("/proc/self/exe", program, sizeof program - 1) > 0);
+        execl(program, "deaths", mode == UCP_ERR_HANDLING_MODE_PEER ? "peer" : "none", NULL);
         _exit(127);
     }
     close(ends[1]);
