@@ -361,6 +361,7 @@ int main(int argc, char **argv) {
         a_stopped_peer_is_waited_for();
         a_close_gives_up_on_a_stopped_peer();
         a_restarted_peer_refuses_its_old_address_and_key();
+        printf("ok in error mode %d\n", mode);
     }
     OK(ucp_mem_unmap(a.context, memh));
     close_pair();
