@@ -40,6 +40,11 @@ fn work_and_stall(settings: &str, channel: &mut Channel) {
 fn outlive_a_peer_and_the_reader_of_stderr(settings: &str, _: &mut Channel) {
     let state =
         || (["SigCgt", "SigIgn", "SigBlk", "SigPnd"].map(|s| signals("self", s)), allocator());
+    // A shell's background job inherits some as ignored, as does one under nohup.
+    for signal in (1..=64).filter(|signal| signals("self", "SigIgn") >> (signal - 1) & 1 != 0) {
+        // SAFETY: the default action is no handler.
+        unsafe { libc::signal(signal, libc::SIG_DFL) };
+    }
     let before = state();
     assert_eq!(before.0[..2], [0, 0], "every signal has its default");
     let mut child = Child::start(work_and_stall, settings);
