@@ -163,7 +163,7 @@ fn every_uct_test_passes_verified_over_rdma() {
         "add_lat",
         "add_mr",
         "fadd",
-        "compare_swap",
+        "cswap",
     ] {
         let printed = succeed(PERFTEST, &format!("{peer} -t {test} --verify --json -n 20 -w 2"));
         assert_eq!(serde_json::from_str::<Value>(&printed).unwrap()["verified"], true, "{test}");
